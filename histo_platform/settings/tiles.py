@@ -1,0 +1,16 @@
+"""`[tiles]`: how slides are cut."""
+
+from pydantic import Field
+
+from histo_platform.settings.section import Section
+
+
+class TileSettings(Section):
+    size: int = Field(224, ge=32, le=2048)
+    """Side of a tile, in pixels handed to the encoder."""
+    mpp: float = Field(0.5, ge=0.05, le=64)
+    """Microns per pixel of those pixels."""
+    overlap: float = Field(0.0, ge=0, le=0.9)
+    """Share of a tile's side that it has in common with its neighbour."""
+    min_tissue: float = Field(0.5, ge=0, le=1)
+    """Least share of a tile that must be tissue."""
