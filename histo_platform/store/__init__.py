@@ -1,0 +1,1 @@
+"""Schemas, commit records and the DuckDB catalog."""
