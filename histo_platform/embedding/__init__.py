@@ -1,0 +1,1 @@
+"""From slide files to embeddings: reading, normalising and batching, overlapped."""

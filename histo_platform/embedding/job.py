@@ -1,0 +1,68 @@
+"""What goes into the embedding stream and what comes out. Plain data that pickles without torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from histo_platform.encoders.normalization import Normalization
+    from histo_platform.settings.tiles import TileSettings
+    from histo_platform.tma.cores import Cores
+
+
+@dataclass(frozen=True)
+class SlideJob:
+    key: str
+    """The caller's name for this slide; comes back with its progress and its result."""
+    path: Path
+    tiles: TileSettings
+    mpp: float | None = None
+    """Overrides the scale that the file states."""
+    fallback_mpp: float | None = None
+    """Used only when the file states no usable scale."""
+    tma: bool = False
+    core_diameter_mm: float | None = None
+
+
+@dataclass(frozen=True)
+class EmbeddedSlide:
+    """A slide's kept tiles in grid order. Arrays have one row a tile, and may have none."""
+
+    job: SlideJob
+    width: int
+    height: int
+    mpp: float
+    scanner: str
+    origin: tuple[int, int]
+    x: np.ndarray
+    y: np.ndarray
+    size: int
+    """Side of a tile in level-0 pixels, the unit of `x` and `y` too."""
+    tissue: np.ndarray
+    pen: np.ndarray
+    sharpness: np.ndarray
+    core: np.ndarray
+    """int32 index into `cores`; -1 outside every core, and on slides that are not a TMA."""
+    embeddings: np.ndarray
+    """float16 (n, dim), all finite."""
+    dropped: dict[str, int]
+    """Tiles left out, by reason."""
+    thumbnail: bytes
+    """JPEG overview with the tile grid."""
+    cores: Cores | None
+    normalization: dict[int, Normalization]
+    """What the pixels were normalised with, for each value of `core`."""
+    seconds: float
+    """From opening the file to this result; other slides were in progress meanwhile."""
+
+
+@dataclass(frozen=True)
+class FailedSlide:
+    job: SlideJob
+    reason: str
+    passing: bool
+    """True when the file may be sound and a later attempt may work, as with an unmounted share."""

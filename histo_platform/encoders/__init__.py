@@ -1,0 +1,37 @@
+"""Models that turn tiles into embeddings. Torch is imported only once one is loaded."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from histo_platform.encoders.encoder import Encoder
+    from histo_platform.encoders.normalization import NormalizeSetting
+
+
+def load_encoder(
+    name: str,
+    weights: str | Path | None = None,
+    normalize: NormalizeSetting = None,
+    device: str | None = None,
+    precision: Literal["auto", "float32"] = "auto",
+) -> Encoder:
+    """Load an encoder, downloading its weights on first use.
+
+    Args:
+        name: A built-in encoder, a timm model's name, or `hf-hub:owner/model`.
+        weights: A `.pth` or `.safetensors` file to load instead of the published weights.
+        normalize: `"slide"`, `"model"` or `{"mean": [...], "std": [...]}`; by default the
+            encoder's own.
+        device: `"cpu"`, `"mps"`, `"cuda:0"`, ...; by default the best one present.
+        precision: `"float32"` rules out half precision, which is otherwise used wherever the
+            hardware has it and the model passes its probe.
+
+    Raises:
+        EncoderError: The model or its weights cannot be had, or do not fit each other.
+    """
+    from histo_platform.encoders.encoder import Encoder
+
+    return Encoder(name, weights, normalize, device, precision)

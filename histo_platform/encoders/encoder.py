@@ -1,0 +1,115 @@
+"""A loaded encoder."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from histo_platform.encoders.cpu import cpu_variants
+from histo_platform.encoders.devices import choose_device
+from histo_platform.encoders.engine import Engine, Tiles, eager_forward, one_by_one
+from histo_platform.encoders.network import fit_to_tiles, load_network
+from histo_platform.encoders.normalization import Normalization, NormalizeSetting, parse_normalize
+from histo_platform.encoders.probe import first_faithful, probe_tiles
+from histo_platform.encoders.weights import hash_weights, locate_weights
+from histo_platform.errors import EncoderError
+from histo_platform.machine import cpu_count
+
+log = logging.getLogger(__name__)
+
+
+class Encoder:
+    """Made by `load_encoder`, which describes the arguments.
+
+    Attributes:
+        network: The plain timm model, in float32 on the CPU.
+        dim: Length of an embedding.
+        weights_hash: SHA-256 of the weights file.
+        per_slide: Whether a slide's tiles are normalised with that slide's own statistics.
+        normalization: What all other tiles are normalised with.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        weights: str | Path | None,
+        normalize: NormalizeSetting,
+        device: str | None,
+        precision: str,
+    ) -> None:
+        if precision not in ("auto", "float32"):
+            raise EncoderError(f'precision = {precision!r}: use "auto" or "float32".')
+        chosen = parse_normalize(name, normalize)
+        self.name = name
+        self.device = choose_device(device)
+        self.precision = precision
+        self.weights = locate_weights(name, weights)
+        self.network = load_network(name, self.weights)
+        self.weights_hash = hash_weights(self.weights)
+        self.dim: int = getattr(self.network, "head_hidden_size", self.network.num_features)
+        self.per_slide = chosen == "slide"
+        published = self.network.pretrained_cfg
+        own = Normalization(tuple(published["mean"]), tuple(published["std"]))
+        self.normalization = chosen if isinstance(chosen, Normalization) else own
+        self._engines: dict[tuple[int, int], Engine] = {}
+
+    def embed(self, tiles: np.ndarray) -> np.ndarray:
+        """RGB uint8 (n, height, width, 3) -> float32 (n, dim). Tiles are not resized or cropped."""
+        tiles = np.asarray(tiles)
+        if tiles.dtype != np.uint8 or tiles.ndim != 4 or tiles.shape[3] != 3:
+            raise ValueError(
+                f"tiles must be uint8 of shape (n, height, width, 3), not {tiles.dtype} of shape "
+                f"{tiles.shape}"
+            )
+        if len(tiles) == 0:
+            return np.empty((0, self.dim), np.float32)
+        engine = self.engine(*tiles.shape[1:3], expected_tiles=len(tiles))
+        affine = self.normalization.affine()
+        batches = [
+            engine.submit([Tiles(tiles[start : start + engine.batch_size], affine)])
+            for start in range(0, len(tiles), engine.batch_size)
+        ]
+        try:
+            embeddings = np.concatenate([batch.result() for batch in batches])
+        finally:
+            for batch in batches:  # After Ctrl-C, do not work through the rest.
+                batch.cancel()
+        if not np.isfinite(embeddings).all():
+            raise EncoderError(
+                f"{self.name} gives values that are not finite, even in float32. Check "
+                f"`normalize` and the weights in {self.weights}."
+            )
+        return embeddings
+
+    def engine(self, height: int, width: int, expected_tiles: int = 0) -> Engine:
+        """The fastest faithful way to embed tiles of this size; built on first use, then kept."""
+        if (height, width) not in self._engines:
+            engine = self._build_engine(height, width, expected_tiles)
+            log.info("%s runs on %s: %s", self.name, self.device, engine.description)
+            self._engines[height, width] = engine
+        return self._engines[height, width]
+
+    def _build_engine(self, height: int, width: int, expected_tiles: int) -> Engine:
+        probe = probe_tiles(height, width, self.normalization)
+        try:
+            network = fit_to_tiles(self.network, height, width)
+            exact = eager_forward(network, "cpu", torch.float32, batch_size=1)
+            expected = np.concatenate([exact([tile]) for tile in one_by_one([probe])])
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise EncoderError(
+                f"{self.name} cannot embed tiles of {width} x {height} pixels: {error}. Set `size` "
+                f"under [tiles] to {self.network.pretrained_cfg['input_size'][-1]}."
+            ) from error
+        if not np.isfinite(expected).all():
+            raise EncoderError(
+                f"The weights in {self.weights} give values that are not finite. Set `weights =` "
+                "to a sound checkpoint."
+            )
+        variants = cpu_variants(network, height, width, self.precision == "auto")
+        description, forward, batch_size = first_faithful(variants, probe, expected) or (
+            "the plain model",
+            exact,
+            1,
+        )
+        return Engine(description, forward, exact, batch_size, cpu_count())

@@ -1,0 +1,107 @@
+"""An encoder made ready for one device and tile size: batches in, embeddings out."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Tiles that share a normalisation. A batch is a sequence of these."""
+
+    pixels: np.ndarray
+    """uint8 (n, height, width, 3)."""
+    affine: np.ndarray
+    """float32 (2, 3), from `Normalization.affine`."""
+
+
+Batch = Sequence[Tiles]
+Forward = Callable[[Batch], np.ndarray]
+"""Embeds a batch as float32 (n, dim). Safe to call from several threads at once."""
+
+
+def pack(batch: Batch, pixels: np.ndarray, affine: np.ndarray) -> int:
+    """Copy a batch to the start of (size, h, w, 3) and (size, 2, 3) buffers; returns its length."""
+    count = 0
+    for tiles in batch:
+        rows = slice(count, count + len(tiles.pixels))
+        pixels[rows], affine[rows] = tiles.pixels, tiles.affine
+        count = rows.stop
+    return count
+
+
+def normalize(pixels: torch.Tensor, affine: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """uint8 (n, h, w, 3) and (n, 2, 3) -> the model's input (n, 3, h, w), channels last."""
+    scaled = torch.addcmul(affine[:, None, None, 1], pixels, affine[:, None, None, 0])
+    return scaled.to(dtype).permute(0, 3, 1, 2)
+
+
+def eager_forward(network: Any, device: str, dtype: torch.dtype, batch_size: int) -> Forward:
+    """Run a network op by op.
+
+    Short batches are padded: kernels are chosen by shape, and a tile's embedding must not depend
+    on how many others came with it.
+    """
+
+    def forward(batch: Batch) -> np.ndarray:
+        pixels = np.zeros((batch_size, *batch[0].pixels.shape[1:]), np.uint8)
+        affine = np.zeros((batch_size, 2, 3), np.float32)
+        count = pack(batch, pixels, affine)
+        with torch.inference_mode():
+            on_device = (torch.from_numpy(array).to(device) for array in (pixels, affine))
+            return network(normalize(*on_device, dtype))[:count].float().cpu().numpy()
+
+    return forward
+
+
+def one_by_one(batch: Batch) -> list[Tiles]:
+    return [Tiles(tile[None], tiles.affine) for tiles in batch for tile in tiles.pixels]
+
+
+class Engine:
+    """Runs batches on `lanes` threads: a core each on a CPU, an upload buffer each on a GPU."""
+
+    def __init__(
+        self, description: str, forward: Forward, exact: Forward, batch_size: int, lanes: int
+    ) -> None:
+        """`exact` is the plain network in float32, for one tile at a time."""
+        self.description = description
+        self.batch_size = batch_size
+        self.lanes = lanes
+        self._forward = forward
+        self._exact = exact
+        self._threads = single_core_threads(lanes)
+
+    def submit(self, batch: Batch) -> Future[np.ndarray]:
+        """Embed at most `batch_size` tiles as float32 (n, dim)."""
+        return self._threads.submit(self._embed, batch)
+
+    def _embed(self, batch: Batch) -> np.ndarray:
+        embeddings = self._forward(batch)
+        overflowed = np.flatnonzero(~np.isfinite(embeddings).all(axis=1))
+        if len(overflowed):
+            tiles = one_by_one(batch)
+            for row in overflowed:
+                embeddings[row] = self._exact([tiles[row]])[0]
+        return embeddings
+
+
+def single_core_threads(count: int) -> ThreadPoolExecutor:
+    """Threads in each of which torch uses one core, leaving the caller's own setting as it was."""
+    callers_threads = torch.get_num_threads()
+    all_started = threading.Barrier(count)
+
+    def keep_to_one_core(_: int) -> None:
+        torch.get_num_threads()  # A thread takes the process's default on its first call.
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    pool = ThreadPoolExecutor(count, thread_name_prefix="encoder")
+    list(pool.map(keep_to_one_core, range(count)))
+    torch.set_num_threads(callers_threads)
+    return pool

@@ -1,0 +1,145 @@
+"""Finding an encoder's weights on disk, downloading them first if need be."""
+
+import hashlib
+import http.client
+import logging
+import os
+import shutil
+import tempfile
+import urllib.request
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+from histo_platform.encoders.catalog import BUILT_IN, HUB_PREFIX, other_encoders
+from histo_platform.errors import EncoderError
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_SECONDS = 30
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def locate_weights(name: str, weights: str | Path | None = None, download: bool = True) -> Path:
+    """The file that holds the weights. A file already on disk is used without a network call.
+
+    Built-in encoders and explicit files are located without importing torch.
+    """
+    if weights is not None:
+        path = Path(weights).expanduser()
+        if not path.is_file():
+            raise EncoderError(
+                f"weights = {str(weights)!r}: there is no such file. Correct the path, or remove "
+                f"`weights =` to use the published weights of {name}."
+            )
+        return path
+    address, hub_files = _published_at(name)
+    try:
+        if address.startswith(HUB_PREFIX):
+            return hub_file(address, hub_files, download)
+        return _url_file(address, download)
+    except (OSError, http.client.HTTPException) as error:
+        raise unavailable(name, f"they could not be fetched from {address} ({error})") from error
+
+
+def hash_weights(path: Path) -> str:
+    """The file's SHA-256, as `sha256sum` prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def unavailable(name: str, cause: str) -> EncoderError:
+    return EncoderError(
+        f"No weights for the encoder {name}: {cause}. Get the file another way and set "
+        f'`weights = "file.pth"` under [encoder] in histo.toml, or set `name` to another encoder: '
+        f"{other_encoders(name)}."
+    )
+
+
+def unknown_encoder(name: str) -> EncoderError:
+    return EncoderError(f"There is no encoder named {name!r}. Use {other_encoders(name)}.")
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+
+
+def hub_file(address: str, filenames: tuple[str, ...], download: bool = True) -> Path:
+    """The first of `filenames` that a Hugging Face repository has; raises OSError if none."""
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    repository, _, revision = address.removeprefix(HUB_PREFIX).partition("@")
+    try:
+        for filename in filenames:
+            cached = huggingface_hub.try_to_load_from_cache(
+                repository, filename, revision=revision or None
+            )
+            if isinstance(cached, str):
+                return Path(cached)
+        if not download:
+            raise FileNotFoundError("not downloaded yet")
+        for filename in filenames:
+            try:
+                return Path(
+                    huggingface_hub.hf_hub_download(repository, filename, revision=revision or None)
+                )
+            except LocalEntryNotFoundError:
+                raise  # The hub is out of reach, so the next name would fare no better.
+            except EntryNotFoundError:
+                continue
+    except Exception as error:  # The client's own errors share no base with its HTTP library's.
+        raise OSError(str(error).strip().partition("\n")[0]) from error
+    raise FileNotFoundError(f"it has no {' or '.join(filenames)}")
+
+
+def _published_at(name: str) -> tuple[str, tuple[str, ...]]:
+    if name in BUILT_IN:
+        return BUILT_IN[name].address, HUB_FILES
+    if name.startswith(HUB_PREFIX):
+        return name, HUB_FILES
+    import timm
+
+    if not timm.is_model(name):
+        raise unknown_encoder(name)
+    try:
+        published = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # A known architecture with an unknown tag.
+        raise unknown_encoder(name) from None
+    if published and published.hf_hub_id:
+        named = (published.hf_hub_filename,) if published.hf_hub_filename else HUB_FILES
+        return HUB_PREFIX + published.hf_hub_id, named
+    if published and published.url:
+        return published.url, ()
+    raise unavailable(name, "timm knows of none")
+
+
+def _url_file(url: str, download: bool) -> Path:
+    # torch.hub's own folder, so that weights fetched by other tools are found.
+    torch_home = Path(os.environ.get("TORCH_HOME") or cache_home() / "torch").expanduser()
+    path = torch_home / "hub" / "checkpoints" / PurePosixPath(urlsplit(url).path).name
+    if not path.is_file():
+        if not download:
+            raise FileNotFoundError("not downloaded yet")
+        _download(url, path)
+    return path
+
+
+def _download(url: str, path: Path) -> None:
+    """`path` appears only once it is whole."""
+    log.info("Downloading %s to %s", url, path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response,
+        tempfile.TemporaryDirectory(dir=path.parent) as folder,
+    ):
+        if response.headers.get_content_maintype() == "text":
+            raise OSError("the server sent a web page instead of the file")
+        partial = Path(folder) / path.name
+        with partial.open("wb") as file:
+            shutil.copyfileobj(response, file)
+            file.flush()
+            os.fsync(file.fileno())
+        if response.length:
+            raise OSError(f"the connection closed {response.length:,} bytes before the end")
+        partial.replace(path)
