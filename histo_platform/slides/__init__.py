@@ -1,0 +1,1 @@
+"""From slide files to tiles: formats, scale, tissue detection and quality control."""

@@ -1,0 +1,183 @@
+"""Which files in a folder are slides, and which files make up each one."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png"})
+TILE_SUFFIXES = IMAGE_SUFFIXES | {".tif", ".tiff"}
+SLIDE_SUFFIXES = TILE_SUFFIXES | frozenset(
+    ".avs .bif .btf .czi .dcm .mrxs .ndpi .qptiff .scn .svs .svslide .tf2 .tf8 .vms .vmu".split()  # noqa: SIM905
+)
+UNSUPPORTED = {
+    ".vsi": "Olympus VSI",
+    ".isyntax": "Philips iSyntax",
+    ".i2syntax": "Philips iSyntax",
+    ".kfb": "KFBIO",
+    ".sdpc": "Sqray SDPC",
+    ".mds": "Motic MDS",
+    ".mdsx": "Motic MDS",
+    ".lif": "Leica LIF",
+    ".nd2": "Nikon ND2",
+    ".zarr": "Zarr",
+    ".jp2": "Plain JPEG 2000",
+    ".bmp": "BMP",
+    ".webp": "WebP",
+}
+SYSTEM_NAMES = frozenset(
+    {"$recycle.bin", "system volume information", "lost+found", "__macosx", "@eadir", "#recycle"}
+)
+# The series' identifier follows the study's, which tells it from references to other series.
+DICOM_SERIES = re.compile(rb"(?s) \0\x0d\0UI..[\d.]+[\0 ]? \0\x0e\0UI..([\d.]+)")
+
+
+@dataclass(frozen=True)
+class SlideFile:
+    file: str
+    """What to open: a file or a folder, relative to the slides folder, with forward slashes."""
+    stem: str
+    members: tuple[str, ...]
+    """Every file that holds the slide's bytes, relative to the slides folder and sorted."""
+    size: int
+    mtime_ns: int
+    unsupported: str | None = None
+    """Why the slide cannot be read, and what to do."""
+
+
+def find_slides(folder: Path, tile_folders: bool = False) -> list[SlideFile]:
+    """The slides at any depth, sorted. Only DICOM files that share a folder are opened."""
+    return sorted(_walk(os.fspath(folder), "", tile_folders, ()), key=lambda slide: slide.file)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in SYSTEM_NAMES
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
+
+
+def stem_of(name: str) -> str:
+    stem = name.rpartition(".")[0]
+    return stem[:-4] if stem.lower().endswith(".ome") else stem
+
+
+def tile_images(folder: Path) -> list[os.DirEntry[str]]:
+    """The ready-cut tiles of one slide. HistoPrep keeps them in `tiles/`, beside thumbnails."""
+    inner = folder / "tiles"
+    files = _files(inner if inner.is_dir() else folder)
+    return [entry for entry in files if suffix_of(entry.name) in TILE_SUFFIXES]
+
+
+def slide_members(path: Path) -> list[Path]:
+    """The files of the MIRAX or DICOM slide that `path` belongs to; else just `path`."""
+    if suffix_of(path.name) == ".mrxs" and (data := path.with_suffix("")).is_dir():
+        return [path, *(Path(entry.path) for entry in _files(data))]
+    if suffix_of(path.name) == ".dcm":
+        files = [entry for entry in _files(path.parent) if suffix_of(entry.name) == ".dcm"]
+        for series in _dicom_series(files):
+            if any(entry.name == path.name for entry in series):
+                return [Path(entry.path) for entry in series]
+    return [path]
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return sorted((e for e in entries if not is_hidden(e.name)), key=lambda e: e.name)
+
+
+def _files(folder: str | Path) -> list[os.DirEntry[str]]:
+    return [entry for entry in _entries(folder) if entry.is_file()]
+
+
+def _walk(folder: str, prefix: str, tiled: bool, parents: tuple[str, ...]) -> Iterator[SlideFile]:
+    real = os.path.realpath(folder)
+    if real in parents:  # a link that leads back up
+        return
+    entries = _entries(folder)
+    folders = {entry.name: entry for entry in entries if entry.is_dir()}
+    files = {entry.name: entry for entry in entries if entry.name not in folders}
+    cut = len(folder.rstrip(os.sep)) + 1
+
+    def slide(name: str, members: list[os.DirEntry[str]], reason: str | None = None) -> SlideFile:
+        """Without a `name`, the slide is this folder."""
+        file = prefix + name if name else prefix[:-1]
+        stem = stem_of(name) if name else file.rpartition("/")[2]
+        paths = sorted(prefix + member.path[cut:].replace(os.sep, "/") for member in members)
+        try:
+            stats = [member.stat() for member in members]
+        except FileNotFoundError:
+            return SlideFile(file, stem, (), 0, 0, "The file, or its link's target, is gone.")
+        newest = max((stat.st_mtime_ns for stat in stats), default=0)
+        return SlideFile(file, stem, tuple(paths), sum(s.st_size for s in stats), newest, reason)
+
+    if tiled and prefix and (images := tile_images(Path(folder))):
+        yield slide("", images)
+        if "tiles" in folders:
+            return
+        files = {name: e for name, e in files.items() if suffix_of(name) not in TILE_SUFFIXES}
+
+    for name in [name for name in files if suffix_of(name) in (".vms", ".vmu")]:
+        own = re.compile(re.escape(stem_of(name)) + r"(?i:(\(.*\)|_map\d*|_macro)?\.(jpg|opt|ngr))")
+        parts = [files.pop(other) for other in list(files) if own.fullmatch(other)]
+        yield slide(name, [files.pop(name), *parts])
+
+    all_series = _dicom_series([files.pop(n) for n in list(files) if suffix_of(n) == ".dcm"])
+    for series in all_series:
+        whole_folder = prefix and len(all_series) == 1 and len(series) > 1
+        yield slide("" if whole_folder else series[0].name, series)
+
+    for name, entry in files.items():
+        suffix = suffix_of(name)
+        if suffix == ".mrxs":
+            data = folders.pop(stem_of(name), None)
+            yield slide(name, [entry, *(_files(data.path) if data else [])])
+        elif suffix in SLIDE_SUFFIXES:
+            yield slide(name, [entry])
+        elif suffix in UNSUPPORTED:
+            folders.pop(f"_{stem_of(name)}_", None)  # where a VSI keeps its pixels
+            yield slide(name, [entry], _unsupported(suffix))
+
+    for name, entry in folders.items():
+        if suffix_of(name) == ".zarr":
+            yield slide(name, [], _unsupported(".zarr"))
+            continue
+        try:
+            yield from list(_walk(entry.path, f"{prefix}{name}/", tiled, (*parents, real)))
+        except PermissionError:
+            yield SlideFile(prefix + name, name, (), 0, 0, "No permission to list this folder.")
+
+
+def _unsupported(suffix: str) -> str:
+    return (
+        f"{UNSUPPORTED[suffix]} files ({suffix}) are not supported. "
+        "Export the slide as a tiled OME-TIFF, SVS or DICOM."
+    )
+
+
+def _dicom_series(files: list[os.DirEntry[str]]) -> list[list[os.DirEntry[str]]]:
+    if len(files) < 2:
+        return [files] if files else []
+    by_series = defaultdict(list)
+    for entry in files:
+        try:
+            series = _series_of(entry.path, entry.stat().st_mtime_ns, entry.stat().st_size)
+        except OSError:
+            series = None
+        by_series[series].append(entry)
+    # A file without a readable header is most likely a level that is still being copied.
+    unknown = by_series.pop(None, [])
+    if len(by_series) == 1:
+        return [files]
+    return [*by_series.values(), *([entry] for entry in unknown)]
+
+
+@lru_cache(maxsize=2**17)
+def _series_of(path: str, _mtime_ns: int, _size: int) -> bytes | None:
+    with Path(path).open("rb") as file:
+        match = DICOM_SERIES.search(file.read(2**16))
+    return match[1] if match else None

@@ -1,0 +1,43 @@
+"""A thumbnail that shows which tiles were kept."""
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from histo_platform.slides.grid import TileGrid
+
+MAX_SIDE_PX = 1024
+KEPT, DROPPED = (0, 90, 60), (255, 140, 0)
+MIN_OUTLINED_PX = 5
+
+
+def draw_overlay(grid: TileGrid, kept: np.ndarray) -> bytes:
+    """JPEG of the overview with kept tiles in green and dropped ones in orange."""
+    height, width = grid.overview.shape[:2]
+    zoom = min(1, MAX_SIDE_PX / max(height, width))
+    size = max(1, round(width * zoom)), max(1, round(height * zoom))
+    picture = cv2.resize(grid.overview, size, interpolation=cv2.INTER_AREA)
+    scale = zoom / grid.overview_downsample
+    corners = np.column_stack([grid.x, grid.y])
+    dropped = np.concatenate([corners[~kept], grid.dropped_at])
+    square = grid.size * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+
+    drawing = picture.copy()
+    for tiles, colour in ((corners[kept], KEPT), (dropped, DROPPED)):
+        outlines = ((tiles[:, None] + square) * scale).round().astype(np.int32)
+        if grid.size * scale >= MIN_OUTLINED_PX:
+            cv2.polylines(drawing, list(outlines), True, colour)
+        elif len(tiles):
+            _outline_areas(drawing, outlines[:, 0], int(np.ceil(grid.size * scale)) + 1, colour)
+    return simplejpeg.encode_jpeg(cv2.addWeighted(drawing, 0.7, picture, 0.3, 0), quality=85)
+
+
+def _outline_areas(
+    picture: np.ndarray, corners: np.ndarray, side_px: int, colour: tuple[int, int, int]
+) -> None:
+    """Where a line round each tile would hide the tissue, draw one round each group of tiles."""
+    covered = np.zeros((picture.shape[0] + 1, picture.shape[1] + 1), np.uint8)
+    covered[corners[:, 1], corners[:, 0]] = 1
+    covered = cv2.dilate(covered, np.ones((side_px, side_px)), anchor=(side_px - 1, side_px - 1))
+    outlines, _ = cv2.findContours(covered, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    cv2.drawContours(picture, outlines, -1, colour)

@@ -1,0 +1,103 @@
+"""Which tiles are kept once they have been read."""
+
+from collections import Counter
+from dataclasses import dataclass
+from threading import Lock
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+
+from histo_platform.errors import SlideError
+from histo_platform.settings.tiles import TileSettings
+from histo_platform.slides.levels import Box
+
+if TYPE_CHECKING:
+    from histo_platform.slides.grid import TileGrid
+
+MAX_CORRUPT_SHARE = 0.01
+SAMPLED_ROWS = 16
+
+
+@dataclass(frozen=True)
+class TilePixels:
+    pixels: np.ndarray
+    """uint8 (n, size, size, 3), at the encoder's size."""
+    sharpness: np.ndarray
+    """float32 (n,)."""
+    corrupt_share: np.ndarray
+    """float32 (n,): how much of each tile could not be decoded."""
+
+    @property
+    def corrupt(self) -> np.ndarray:
+        return self.corrupt_share > 0
+
+
+class TileScreen:
+    """Applies the rules to one slide's blocks, in any order and from any thread."""
+
+    def __init__(self, grid: "TileGrid", settings: TileSettings) -> None:
+        self._grid, self._settings, self._lock = grid, settings, Lock()
+        self._dropped = Counter(grid.dropped)
+        self._corrupt_area = grid.corrupt_area
+
+    def keep(self, indices: np.ndarray, tiles: TilePixels) -> np.ndarray:
+        """bool (n,). Raises SlideError once too much of the slide has proved corrupt."""
+        corrupt = tiles.corrupt
+        # Glass, which `min_tissue = 0` asks for, has nothing to be sharp about.
+        has_tissue = self._grid.tissue[indices] > 0
+        blurred = (tiles.sharpness < self._settings.min_sharpness) & has_tissue & ~corrupt
+        with self._lock:
+            self._dropped.update(blur=int(blurred.sum()), corrupt=int(corrupt.sum()))
+            self._corrupt_area += float(tiles.corrupt_share.sum())
+            planned = len(self._grid) + self._grid.dropped.get("corrupt", 0)
+            check_corrupt_share(self._corrupt_area, planned)
+        return ~(blurred | corrupt)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """Tiles dropped so far by reason (`pen`, `blur`, `corrupt`), before and after reading."""
+        with self._lock:
+            return dict(+self._dropped)
+
+
+def check_corrupt_share(corrupt_area: float, tiles: int) -> None:
+    """By area, since one stored tile can touch nine of ours."""
+    if corrupt_area > MAX_CORRUPT_SHARE * tiles:
+        raise SlideError(
+            f"More than {MAX_CORRUPT_SHARE:.0%} of its tiles are corrupt. "
+            "Copy the file again, or scan the slide again."
+        )
+
+
+def corrupt_shares(x: np.ndarray, y: np.ndarray, size: int, areas: list[Box]) -> np.ndarray:
+    """float32 (n,): how much of each tile the level-0 areas cover. `y` is sorted."""
+    shares = np.zeros(len(x), np.float32)
+    for area in set(areas):
+        near = slice(*np.searchsorted(y, [area.top - size, area.bottom]))
+        across = np.minimum(x[near] + size, area.right) - np.maximum(x[near], area.left)
+        down = np.minimum(y[near] + size, area.bottom) - np.maximum(y[near], area.top)
+        shares[near] += (across.clip(0) / size) * (down.clip(0) / size)
+    return shares.clip(max=1)
+
+
+def sharpness(tiles: np.ndarray) -> np.ndarray:
+    """Fine detail over coarse contrast for uint8 (n, size, size, 3), as float32 (n,) in 0 to 1.
+
+    Along a sample of rows: the root mean square of the grey level's second difference between
+    neighbours, over that between pixels four apart. Being a ratio, it does not mistake pale
+    staining for blur, as the Laplacian's variance does.
+    """
+    count, size = tiles.shape[:2]
+    rows = np.ascontiguousarray(tiles[:, :: max(1, size // SAMPLED_ROWS)]).reshape(-1, size, 3)
+    grey = cv2.cvtColor(rows, cv2.COLOR_RGB2GRAY)
+
+    def energy(gap: int) -> np.ndarray:
+        kernel = np.zeros((1, 2 * gap + 1), np.float32)
+        kernel[0, ::gap] = 1, -2, 1
+        differences = cv2.filter2D(grey, cv2.CV_32F, kernel).reshape(count, -1)
+        return np.einsum("ij,ij->i", differences, differences) / differences.shape[1]
+
+    # Rounding to whole grey levels alone gives each difference a variance of a half.
+    fine, coarse = np.maximum(energy(1) - 0.5, 0), energy(4) + 1
+    return np.sqrt(np.minimum(fine / coarse, 1)).astype(np.float32)

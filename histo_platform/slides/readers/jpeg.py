@@ -1,0 +1,99 @@
+"""Decoding a TIFF's JPEG tiles with libjpeg-turbo, in the colours that OpenSlide gives them."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import simplejpeg
+
+START, END = b"\xff\xd8", b"\xff\xd9"
+BASELINE_FRAME, RESTART_INTERVAL, SCAN = 0xC0, 0xDD, 0xDA
+RESTARTS = [bytes([0xFF, 0xD0 + number]) for number in range(8)]
+
+
+@dataclass(frozen=True)
+class JpegTiles:
+    width: int
+    height: int
+    tables: bytes
+    """What the level's abbreviated streams leave out, without the start and end markers."""
+    rgb: bool
+    """Whether the channels are stored as RGB, which only the TIFF says, or as YCbCr."""
+
+    def decode(self, streams: Sequence[bytes], shrink: int) -> np.ndarray:
+        """Tiles one below another, uint8 (n * height / shrink, width / shrink, 3).
+
+        Raises ValueError if any is corrupt. Tiles that were encoded alike are joined into one
+        tall JPEG, with restart markers between them, so that the interpreter's lock is taken
+        once a column rather than once a tile.
+        """
+        header = _header(self, streams[0][: _scan_start(streams[0])])
+        if len(streams) == 1:
+            return self._decode(header.alone + streams[0][len(header.stored) :], 1, shrink)
+        # Full-size decoding interpolates subsampled colour, and would do so across the joins.
+        if header.joined and (shrink > 1 or not header.subsampled_rows):
+            rows = self.height * len(streams)
+            alike = all(s.startswith(header.stored) and s.endswith(END) for s in streams)
+            if alike and rows < 65500:
+                pieces = [header.joined[0], struct.pack(">H", rows), header.joined[1]]
+                for number, stream in enumerate(streams):
+                    pieces += stream[len(header.stored) : -2], RESTARTS[number % 8]
+                pieces[-1] = END
+                return self._decode(b"".join(pieces), len(streams), shrink)
+        return np.concatenate([self.decode([stream], shrink) for stream in streams])
+
+    def _decode(self, jpeg: bytes, count: int, shrink: int) -> np.ndarray:
+        height, width = count * self.height // shrink, self.width // shrink
+        return simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width)
+
+
+@dataclass(frozen=True)
+class _Header:
+    stored: bytes
+    alone: bytes
+    """A complete header for one tile."""
+    joined: tuple[bytes, bytes] | None
+    """One for a column of tiles, before and after its height; None if they cannot be joined."""
+    subsampled_rows: bool
+
+
+def _scan_start(stream: bytes) -> int:
+    """Where a stream's header ends and its compressed pixels begin."""
+    position = 2
+    while stream.startswith(START) and position + 4 <= len(stream) and stream[position] == 0xFF:
+        marker = stream[position + 1]
+        position += 1 if marker == 0xFF else 2 + (stream[position + 2] << 8) + stream[position + 3]
+        if marker == SCAN:
+            return position
+    raise ValueError("not a JPEG stream")
+
+
+@lru_cache(maxsize=256)
+def _header(tiles: JpegTiles, stored: bytes) -> _Header:
+    segments, rest = [], stored[2:]
+    while rest := rest.lstrip(b"\xff"):
+        length = 1 + int.from_bytes(rest[1:3])
+        segments.append(b"\xff" + rest[:length])
+        rest = rest[length:]
+    # The TIFF decides the colour space: drop the stream's own claims and add an Adobe marker.
+    segments = [segment for segment in segments if not 0xE0 <= segment[1] <= 0xEF]
+    adobe = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0" + (b"\0" if tiles.rgb else b"\1")
+    opening = START + adobe + tiles.tables
+    alone = opening + b"".join(segments)
+    height, width, *_ = simplejpeg.decode_jpeg_header(alone + b"\0\0")
+    if (width, height) != (tiles.width, tiles.height):
+        raise ValueError("the stream is not the size of a tile")
+
+    markers = [segment[1] for segment in segments]
+    if BASELINE_FRAME not in markers or RESTART_INTERVAL in markers or b"\xff\xdd" in tiles.tables:
+        return _Header(stored, alone, None, False)
+    frame = segments.pop(markers.index(BASELINE_FRAME))
+    unit_width, unit_height = 8 * (frame[11] >> 4), 8 * (frame[11] & 15)
+    units = (width // unit_width) * (height // unit_height)
+    if width % unit_width or height % unit_height or units > 0xFFFF or segments[-1][4] != 3:
+        return _Header(stored, alone, None, False)
+    interval = b"\xff\xdd\0\4" + struct.pack(">H", units)
+    joined = opening + frame[:5], frame[7:] + interval + b"".join(segments)
+    return _Header(stored, alone, joined, unit_height > 8)

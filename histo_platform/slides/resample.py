@@ -1,0 +1,88 @@
+"""Antialiased resampling of an area whose edges may fall between pixels."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import cv2
+import numpy as np
+
+from histo_platform.slides.levels import Box
+
+ALIGNED_PX = 0.1
+"""How far from its true place, in source pixels, a resampled pixel may lie."""
+MAX_EXTRA_PX = 128
+
+
+@dataclass(frozen=True)
+class Span:
+    """One axis of a resampling: source pixels `start` to `end` become `length` pixels."""
+
+    start: float
+    end: float
+    length: int
+
+    @property
+    def step(self) -> float:
+        return (self.end - self.start) / self.length
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """How to make a picture from a level's pixels.
+
+    OpenCV's `resize` is five times as fast as its `warpAffine`, but only maps whole pixels to
+    whole pixels. So the area is widened until its edges fall on whole pixels of both the source
+    and the picture, and the surplus is cut off afterwards.
+    """
+
+    x: Span
+    y: Span
+    window: Box
+    """The source pixels that are handed to OpenCV."""
+    needed: Box
+    """Those of them that the picture depends on."""
+    resized: Box | None
+    """The window in the picture's pixels; None where no such window is near."""
+
+    def apply(self, window: np.ndarray, out: np.ndarray) -> None:
+        """From the uint8 pixels of `self.window` into contiguous `out`."""
+        if (step := self.x.step) > 1.15:
+            side = 2 * _blur_radius(step) + 1
+            window = cv2.GaussianBlur(window, (side, side), 0.4 * step)
+        picture = Box(0, 0, self.x.length, self.y.length)
+        if self.resized is None:
+            left = self.x.start - self.window.left + (step - 1) / 2
+            top = self.y.start - self.window.top + (self.y.step - 1) / 2
+            matrix = np.array([[step, 0, left], [0, self.y.step, top]])
+            flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
+            cv2.warpAffine(window, matrix, picture[2:], out, flags, cv2.BORDER_REPLICATE)
+        elif self.resized == picture:
+            cv2.resize(window, picture[2:], out, interpolation=cv2.INTER_CUBIC)
+        else:
+            size = self.resized.width, self.resized.height
+            wider = cv2.resize(window, size, interpolation=cv2.INTER_CUBIC)
+            out[:] = wider[picture.inside(self.resized)]
+
+
+def plan_resampling(x: Span, y: Span) -> Resampling:
+    exact = Box(math.floor(x.start), math.floor(y.start), math.ceil(x.end), math.ceil(y.end))
+    reach = exact.grown(2 + _blur_radius(x.step))
+    edges = [(x.start, -x.step), (y.start, -y.step), (x.end, x.step), (y.end, y.step)]
+    extra = [_steps_to_whole_pixel(round(edge % 1, 3), round(step, 6)) for edge, step in edges]
+    if min(extra) < 0:
+        return Resampling(x, y, reach, reach, None)
+    window = Box(*(round(edge + n * step) for (edge, step), n in zip(edges, extra, strict=True)))
+    resized = Box(-extra[0], -extra[1], x.length + extra[2], y.length + extra[3])
+    return Resampling(x, y, window, window & reach, resized)
+
+
+def _blur_radius(step: float) -> int:
+    return math.ceil(0.8 * step) if step > 1.15 else 0
+
+
+@lru_cache(maxsize=4096)
+def _steps_to_whole_pixel(position: float, step: float) -> int:
+    positions = position + step * np.arange(MAX_EXTRA_PX)
+    whole = np.flatnonzero(np.abs(positions - positions.round()) <= ALIGNED_PX)
+    return int(whole[0]) if len(whole) else -1

@@ -1,0 +1,60 @@
+"""A slide's microns per pixel: stated by the user or the file, never guessed."""
+
+from dataclasses import dataclass
+
+from histo_platform.errors import SlideError
+
+FINEST_MPP = 0.05
+COARSEST_MPP = 64.0
+COARSEST_FROM_RESOLUTION_MPP = 10.0
+"""Software fills resolution tags with print defaults, from 72 dpi to 2,400 (10.6 um/px)."""
+MAX_UPSAMPLING = 1.25
+SET_MPP = "Give its microns per pixel as `mpp` in slides.csv, or as `mpp` in the cohort's settings."
+
+
+@dataclass(frozen=True)
+class StatedScale:
+    mpp_x: float
+    mpp_y: float
+    from_resolution: bool = False
+    """Whether it comes from dots per inch or centimetre, rather than from a microscope's field."""
+
+
+def from_resolution(x: float, y: float, unit_um: float) -> StatedScale | None:
+    return StatedScale(unit_um / x, unit_um / y, True) if x > 0 and y > 0 else None
+
+
+def choose_mpp(stated: StatedScale | None, mpp: float | None, fallback_mpp: float | None) -> float:
+    if mpp is None and stated is not None and _believable(stated):
+        if abs(stated.mpp_x / stated.mpp_y - 1) > 0.03:
+            raise SlideError(
+                f"Its pixels are not square ({stated.mpp_x:.4g} x {stated.mpp_y:.4g} um). Export "
+                "it with square pixels or, if the file is mistaken, set `mpp` in slides.csv."
+            )
+        return (stated.mpp_x + stated.mpp_y) / 2
+    given = fallback_mpp if mpp is None else mpp
+    if given is None and stated is None:
+        raise SlideError(f"The file states no scale. {SET_MPP}")
+    if given is None:
+        assert stated is not None
+        raise SlideError(f"Its scale of {stated.mpp_x:.4g} um/px is not believable. {SET_MPP}")
+    if not FINEST_MPP <= given <= COARSEST_MPP:
+        raise SlideError(
+            f"`mpp` = {given:g} is outside {FINEST_MPP:g} to {COARSEST_MPP:g} microns per pixel. "
+            "Correct it in slides.csv or the cohort's settings: 20x is about 0.5, and 40x 0.25."
+        )
+    return given
+
+
+def check_fine_enough(slide_mpp: float, tile_mpp: float) -> None:
+    if slide_mpp > MAX_UPSAMPLING * tile_mpp * (1 + 1e-6):
+        raise SlideError(
+            f"The scan, at {slide_mpp:.4g} um/px, is over {MAX_UPSAMPLING}x coarser than the "
+            f"tiles ({tile_mpp:g} um/px) and is not upsampled. Use a finer scan, raise `mpp` under "
+            "[tiles] or, if the scale is wrong, set `mpp` in slides.csv."
+        )
+
+
+def _believable(stated: StatedScale) -> bool:
+    coarsest = COARSEST_FROM_RESOLUTION_MPP if stated.from_resolution else COARSEST_MPP
+    return all(FINEST_MPP <= mpp <= coarsest for mpp in (stated.mpp_x, stated.mpp_y))
