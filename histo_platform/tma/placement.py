@@ -1,0 +1,163 @@
+"""Every way in which a layout sheet can lie on the grid, and which of them the cores rule out.
+
+Cores fall off, so an empty position counts against no placement. Only a whole core where the sheet
+has none does. The true placement of a true sheet can therefore never be outscored, however many
+cores are lost: at worst another fits as well, and then neither is chosen.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import get_args
+
+import numpy as np
+
+from histo_platform.settings.tma import Corner, Direction
+from histo_platform.tma.grid import Grid, Lines
+from histo_platform.tma.positions import Layout, SheetLines
+
+MOST_UNLISTED = 6
+MOST_ALIGNMENTS = 400
+MOST_PLACEMENTS = 20_000
+# In pitches: how far a distance may be from the sheet's, and the least that a gap adds to it.
+DISTANCE_TOLERANCE = 0.35
+NARROWEST_GAP = 0.12
+
+
+class TooManyPlacementsError(Exception):
+    """The cores constrain the sheet so little that its placements cannot all be tried."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    first_corner: Corner
+    rows_run: Direction
+    row: np.ndarray
+    """(cores,) Index into the layout's rows; -1 for a core off the grid or beyond the sheet."""
+    column: np.ndarray
+    on_blanks: int
+    """Whole cores where the sheet is blank."""
+    beyond: int
+    """Whole cores on the grid, in rows or columns that the sheet lacks."""
+    odd_gaps: int
+    """Gaps that only the slide has, or only the sheet."""
+
+    @property
+    def conflicts(self) -> int:
+        # A lab that draws one gap differently draws them all so: together they count once.
+        return self.on_blanks + self.beyond + (self.odd_gaps > 0)
+
+    @property
+    def placed(self) -> np.ndarray:
+        return self.row >= 0
+
+
+def placements(
+    grid: Grid, whole: np.ndarray, layout: Layout, filled: np.ndarray
+) -> list[Placement]:
+    """All eight orientations at every shift, those with the fewest conflicts first."""
+    counted = whole & grid.on_grid
+    found: list[Placement] = []
+    for corner, direction in product(get_args(Corner), get_args(Direction)):
+        axes = [(grid.rows, "bottom" in corner), (grid.columns, "right" in corner)]
+        along_rows, along_columns = axes if direction == "across" else axes[::-1]
+        rows = _alignments(*along_rows, counted, layout.rows)
+        columns = _alignments(*along_columns, counted, layout.columns)
+        if len(found) + len(rows) * len(columns) > MOST_PLACEMENTS:
+            raise TooManyPlacementsError
+        for (row, odd_rows), (column, odd_columns) in product(rows, columns):
+            placed = (row >= 0) & (column >= 0)
+            found.append(
+                Placement(
+                    corner,
+                    direction,
+                    row=np.where(placed, row, -1),
+                    column=np.where(placed, column, -1),
+                    on_blanks=np.count_nonzero(counted & placed & ~filled[row, column]),
+                    beyond=np.count_nonzero(counted & ~placed),
+                    odd_gaps=odd_rows + odd_columns,
+                )
+            )
+    return sorted(found, key=lambda p: (p.conflicts, p.on_blanks, p.odd_gaps))
+
+
+def rivals(
+    best: Placement, others: list[Placement], whole: np.ndarray, filled: np.ndarray
+) -> list[Placement]:
+    """The placements that put some core elsewhere than `best` does, and are not ruled out."""
+    # A sheet that leaves out one core may leave out another, so one conflict is not enough.
+    margin = 2 if best.beyond else 1
+    stragglers = _stragglers(best, whole, filled)
+    return [
+        other
+        for other in others
+        if other.conflicts - np.count_nonzero(stragglers & ~other.placed) < best.conflicts + margin
+        and (
+            np.any(best.placed & other.placed & (other.row != best.row))
+            or np.any(best.placed & other.placed & (other.column != best.column))
+        )
+    ]
+
+
+def _stragglers(placement: Placement, whole: np.ndarray, filled: np.ndarray) -> np.ndarray:
+    """Cores taken for the last few of a row or column; they may as well be unlisted markers."""
+    counted = whole & placement.placed
+    few = np.zeros_like(counted)
+    for line, expected in ((placement.row, filled.sum(1)), (placement.column, filled.sum(0))):
+        few |= (2 * np.bincount(line[counted], minlength=len(expected)) <= expected)[line]
+    return few & counted
+
+
+def _alignments(
+    lines: Lines, backwards: bool, counted: np.ndarray, sheet: SheetLines
+) -> list[tuple[np.ndarray, int]]:
+    """Each way to match the slide's lines with the sheet's: every core's line, and the odd gaps."""
+    order = slice(None, None, -1 if backwards else 1)
+    places = (-lines.places if backwards else lines.places)[order]
+    cores = np.bincount(lines.of_core[counted], minlength=len(lines))[order]
+    # Short lines may be markers, so leaving them out is always worth a try.
+    costs = np.where(2 * cores <= cores.max(), 0, cores)
+    matches = list(
+        islice(_matches(places.tolist(), costs.tolist(), sheet.sectors), MOST_ALIGNMENTS + 1)
+    )
+    if len(matches) > MOST_ALIGNMENTS:
+        raise TooManyPlacementsError
+    return [
+        (np.array([*match[order], -1], np.int16)[lines.of_core], odd_gaps)
+        for match, odd_gaps in matches
+    ]
+
+
+def _matches(
+    places: list[float], costs: list[int], sectors: list[int]
+) -> Iterator[tuple[list[int], int]]:
+    """Order-keeping matches (-1: unmatched) whose unmatched lines cost little enough to matter.
+
+    Lines go unmatched only outside the sheet, or in a gap between its sectors.
+    """
+    allowance = MOST_UNLISTED + 1
+
+    def extend(match: list[int], spent: int, odd_gaps: int) -> Iterator[tuple[list[int], int]]:
+        last, start = len(match) - 1, match[-1] if match else -1
+        if match and spent + sum(costs[last + 1 :]) <= allowance:
+            yield match + [-1] * (len(places) - len(match)), odd_gaps
+        for line in range(last + 1, len(places)):
+            total = spent + sum(costs[last + 1 : line])
+            if total > allowance:
+                break
+            for target in range(start + 1, len(sectors)):
+                odd = False
+                if match:
+                    spare = places[line] - places[last] - (target - start)
+                    gaps = sectors[target] - sectors[start]
+                    if spare < -DISTANCE_TOLERANCE:
+                        break
+                    if line > last + 1 and not gaps:
+                        continue
+                    odd = spare < NARROWEST_GAP * gaps if gaps else spare > DISTANCE_TOLERANCE
+                without_room = max(len(places) - line - len(sectors) + target, 0)
+                if total + sum(sorted(costs[line + 1 :])[:without_room]) <= allowance:
+                    skipped = [-1] * (line - last - 1)
+                    yield from extend([*match, *skipped, target], total, odd_gaps + odd)
+
+    return extend([], 0, 0)
