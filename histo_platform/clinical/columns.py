@@ -1,0 +1,126 @@
+"""Finds each clinical variable's cells in the files, and reduces them to one value a patient."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TypeVar
+
+from histo_platform.errors import SheetError
+from histo_platform.settings.clinical import ClinicalSettings
+from histo_platform.sheets import is_missing, name_key, parse_number, read_sheet
+
+MAX_ROWS = 200_000
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    patient_id: str
+    text: str
+    file: str
+    row: int
+    column: str
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, row {self.row}, column '{self.column}'"
+
+    def refusal(self, cause_and_remedy: str) -> SheetError:
+        return SheetError(f"{self.place}: '{self.text[:80]}' {cause_and_remedy}")
+
+
+def value_key(value: object) -> str:
+    """Equal for values that differ only in case, in spacing or as 1 does from 1.0."""
+    number = parse_number(str(value))
+    return re.sub(r"\s+", "", str(value).casefold()) if number is None else repr(number)
+
+
+class ClinicalColumns:
+    """The files of one cohort, joined by patient."""
+
+    def __init__(self, paths: Sequence[Path], settings: ClinicalSettings) -> None:
+        self.settings = settings
+        self.sheets = [read_sheet(path, [settings.patient_id], settings.sheet) for path in paths]
+        self.file_names = " and ".join(path.name for path in paths)
+        for sheet in self.sheets:
+            if len(sheet.rows) > MAX_ROWS:
+                raise SheetError(
+                    f"{sheet.path.name} has over {MAX_ROWS:,} rows. Keep one row a patient."
+                )
+        self._ids = [sheet.column(settings.patient_id) for sheet in self.sheets]
+        for name in settings.values:
+            self.require(self.heading(name) or name, f"values.{name}")
+
+    def patient_ids(self) -> list[str]:
+        return sorted({name for ids in self._ids for name in ids if not is_missing(name)})
+
+    def rows_without_patient(self) -> list[str]:
+        return [
+            f"{sheet.path.name} row {row}"
+            for sheet, ids in zip(self.sheets, self._ids, strict=True)
+            for row, name in zip(sheet.row_numbers, ids, strict=True)
+            if is_missing(name)
+        ]
+
+    def mapped(self, name: str) -> str | None:
+        """The column that the settings give for a variable."""
+        setting = getattr(self.settings, name) if name in ClinicalSettings.model_fields else None
+        return setting if isinstance(setting, str) else self.settings.columns.get(name)
+
+    def heading(self, name: str) -> str | None:
+        """The column that holds a variable: the mapped one, else that of the same name."""
+        if mapped := self.mapped(name):
+            return self.require(mapped, name)
+        return name if any(sheet.has(name) for sheet in self.sheets) else None
+
+    def require(self, heading: str, setting: str) -> str:
+        if any(sheet.has(heading) for sheet in self.sheets):
+            return heading
+        known = {name_key(name): name for sheet in self.sheets for name in sheet.header}
+        close = [f"'{known[key]}'" for key in get_close_matches(name_key(heading), known)]
+        raise SheetError(
+            f"There is no column '{heading}' in {self.file_names}. Correct `{setting}` in the "
+            f"cohort's clinical settings{'; the nearest: ' if close else ''}{', '.join(close)}."
+        )
+
+    def cells(self, name: str, keep: Callable[[str], bool] = lambda text: False) -> list[Cell]:
+        """A variable's cells after the settings' replacements, less the missing unless kept."""
+        heading = self.heading(name)
+        if heading is None:
+            return []
+        replacements = {
+            value_key(old): str(new)
+            for column, pairs in self.settings.values.items()
+            if name_key(column) in (name_key(name), name_key(heading))
+            for old, new in pairs.items()
+        }
+        cells = []
+        for sheet, ids in zip(self.sheets, self._ids, strict=True):
+            if not sheet.has(heading):
+                continue
+            written = next(text for text in sheet.header if name_key(text) == name_key(heading))
+            for patient, text, row in zip(
+                ids, sheet.column(heading), sheet.row_numbers, strict=True
+            ):
+                text = replacements.get(value_key(text), text) if replacements else text
+                if not is_missing(patient) and (not is_missing(text) or keep(text)):
+                    cells.append(Cell(patient, text, sheet.path.name, row, written))
+        return cells
+
+
+def per_patient(cells: Sequence[Cell], values: Sequence[Value | None]) -> dict[str, Value]:
+    """Each patient's value. Repeated rows must agree wherever they have one."""
+    first: dict[str, tuple[Cell, Value]] = {}
+    for cell, value in zip(cells, values, strict=True):
+        if value is None:
+            continue
+        earlier, known = first.setdefault(cell.patient_id, (cell, value))
+        if known != value:
+            raise cell.refusal(
+                f"conflicts with '{earlier.text[:80]}' in {earlier.file}, row {earlier.row}, for "
+                f"patient {cell.patient_id}. Make the rows agree, or keep one row a patient."
+            )
+    return {patient: value for patient, (_, value) in first.items()}

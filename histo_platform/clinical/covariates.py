@@ -1,0 +1,120 @@
+"""Grades, measurements and findings. A value that cannot be read is missing, and is listed."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from histo_platform.clinical import nomograms
+from histo_platform.clinical.columns import Cell, ClinicalColumns, per_patient, value_key
+from histo_platform.sheets import decimal_mark, parse_number
+
+FINDINGS = ("margin", "ece", "svi", "lni")
+
+_YES_NO = {
+    **dict.fromkeys(map(value_key, (1, "yes", "y", "true", "positive", "pos", "present", "+")), 1),
+    **dict.fromkeys(map(value_key, (0, "no", "n", "false", "negative", "neg", "absent", "-")), 0),
+}
+_TNM = {"margin": {"r0": 0, "r1": 1, "r2": 1}, "lni": {"n0": 0, "pn0": 0, "n1": 1, "pn1": 1}}
+
+
+@dataclass(frozen=True)
+class Problem:
+    cell: Cell
+    variable: str
+    cause: str
+
+
+class Covariates:
+    """Reads variables by patient, and keeps the `problems` that it meets."""
+
+    def __init__(self, columns: ClinicalColumns) -> None:
+        self.columns = columns
+        self.problems: list[Problem] = []
+
+    def numbers(self, name: str, low: float, high: float, whole: bool = False) -> dict[str, float]:
+        cells = self.columns.cells(name)
+        texts = [cell.text.removesuffix("%").strip() for cell in cells]
+        decimal = decimal_mark(texts)
+
+        def parse(text: str) -> float | None:
+            number = parse_number(text.removesuffix("%"), decimal)
+            if number is None or not low <= number <= high or (whole and number % 1):
+                return None
+            return number
+
+        limits = f" from {low:,g} to {high:,g}" if high < float("inf") else ""
+        return self._read(name, cells, parse, f"not a {'whole ' * whole}number{limits}")
+
+    def findings(self, name: str) -> dict[str, float]:
+        cells = self.columns.cells(name)
+        seen = {value_key(cell.text) for cell in cells}
+        if "+" in seen:  # Only beside + does a dash mean negative rather than missing.
+            cells = self.columns.cells(name, keep=lambda text: text == "-")
+        if value_key(2) in seen and value_key(0) not in seen:
+            return self._read(name, cells, lambda text: None, "coded 1/2, so either could be yes")
+        words = _YES_NO | _TNM.get(name, {})
+        return self._read(name, cells, lambda text: words.get(value_key(text)), "not yes or no")
+
+    def grade_groups(
+        self, primary: dict[str, float], secondary: dict[str, float]
+    ) -> dict[str, float]:
+        """The stated group, else that of the two patterns, else that of the score."""
+        groups: dict[str, float] = {
+            patient: group
+            for patient in primary.keys() & secondary.keys()
+            if (group := nomograms.grade_group(int(primary[patient]), int(secondary[patient])))
+        }
+        score = next(filter(self.columns.heading, ("gleason", "gleason_score")), "gleason")
+        cells = [cell for cell in self.columns.cells(score) if cell.patient_id not in groups]
+        cause = "not a Gleason score that settles the grade group, as 3+4 or 4+3 does"
+        groups |= self._read(score, cells, _group_of_score, cause)
+
+        cells = self.columns.cells("grade_group")
+        stated = self._read("grade_group", cells, _stated_group, "not a grade group from 1 to 5")
+        for cell in cells:
+            implied = groups.get(cell.patient_id)
+            if implied and stated.get(cell.patient_id, implied) != implied:
+                cause = f"used, though the Gleason score gives group {implied:g}"
+                self.problems.append(Problem(cell, "grade_group", cause))
+        return groups | stated
+
+    def own_column(self, name: str) -> dict[str, float] | dict[str, str]:
+        """Numbers or findings if most of the column is, and otherwise categories."""
+        cells = self.columns.cells(name)
+        if 2 * sum(parse_number(cell.text, ".") is not None for cell in cells) > len(cells):
+            return self.numbers(name, -float("inf"), float("inf"))
+        if 2 * sum(value_key(cell.text) in _YES_NO for cell in cells) > len(cells):
+            return self.findings(name)
+        return per_patient(cells, [" ".join(cell.text.casefold().split()) for cell in cells])
+
+    def _read(
+        self, name: str, cells: Sequence[Cell], parse: Callable[[str], float | None], cause: str
+    ) -> dict[str, float]:
+        parsed = {text: parse(text) for text in {cell.text for cell in cells}}
+        self.problems += [
+            Problem(cell, name, f"left missing: {cause}")
+            for cell in cells
+            if parsed[cell.text] is None
+        ]
+        return per_patient(cells, [parsed[cell.text] for cell in cells])
+
+
+def _group_of_score(text: str) -> int | None:
+    """Reads 3+4, 3+4=7, 7 (3+4), Gleason 8, and the German 7a and 7b."""
+    score = re.sub(r"gleason|score|gs|\s", "", text.casefold())
+    if found := re.fullmatch(r"(?:(\d+)[=(])?([1-5])\+([1-5])\)?(?:[=(](\d+)[ab]?\)?)?", score):
+        primary, secondary, total = int(found[2]), int(found[3]), found[1] or found[4]
+        adds_up = total is None or int(total) == primary + secondary
+        return nomograms.grade_group(primary, secondary) if adds_up else None
+    number = parse_number(score.removeprefix("<=").removeprefix("≤") if "6" in score else score)
+    if number is not None and number.is_integer():
+        return nomograms.grade_group_of_sum(int(number))
+    return {"7a": 2, "7b": 3}.get(score)
+
+
+def _stated_group(text: str) -> int | None:
+    if "+" in text:
+        return _group_of_score(text)
+    group = re.sub(r"isup|grade|group|gg|\s", "", text.casefold())
+    number = {"i": 1, "ii": 2, "iii": 3, "iv": 4, "v": 5}.get(group) or parse_number(group)
+    return int(number) if number is not None and number in range(1, 6) else None

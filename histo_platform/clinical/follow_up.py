@@ -1,0 +1,159 @@
+"""How long each patient was followed and how that ended. Anything ambiguous is refused."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from histo_platform.clinical.columns import Cell, ClinicalColumns, per_patient, value_key
+from histo_platform.clinical.dates import read_dates
+from histo_platform.errors import SheetError
+from histo_platform.settings.clinical import ClinicalSettings
+from histo_platform.sheets import decimal_mark, has_thousands, parse_number
+
+Ending = Literal["event", "censored", "competing"]
+
+MAX_YEARS = 60
+PER_YEAR = {"years": 1.0, "months": 12.0, "days": 365.25}
+HOW_TO_MAP = (
+    "Name the columns `event` and one of `time_years`, `time_months` and `time_days`, or set "
+    "`event`, `time` and `time_unit` in the cohort's clinical settings."
+)
+
+_PLAIN: dict[Ending, tuple[object, ...]] = {
+    "event": (1, "yes", "y", "true"),
+    "censored": (0, "no", "n", "false"),
+    "competing": (),
+}
+
+
+def read_follow_up(columns: ClinicalColumns) -> tuple[dict[str, float], dict[str, Ending]]:
+    """Years and endings by patient; both empty if the table has no column for either."""
+    source = _time_source(columns)
+    if (source is None) != (columns.heading("event") is None):
+        lacking = "follow-up time with a unit" if source is None else "event"
+        raise SheetError(f"There is no column of {lacking} in {columns.file_names}. {HOW_TO_MAP}")
+    if source is None:
+        return {}, {}
+    years = _years_between_dates(columns) if source == "end_date" else _years(columns, source)
+    return years, _endings(columns)
+
+
+def _time_source(columns: ClinicalColumns) -> str | None:
+    settings = columns.settings
+    names = ["time", "time_years", "time_months", "time_days", "end_date"]
+    if settings.start_date:
+        return "end_date"
+    if mapped := [name for name in names if columns.mapped(name)]:
+        return mapped[0]
+    found = [name for name in names[1:4] if columns.heading(name)]
+    if len(found) > 1:
+        raise SheetError(
+            f"{columns.file_names} has follow-up both as {' and as '.join(found)}. Choose one "
+            "with `time` and `time_unit` in the cohort's clinical settings."
+        )
+    if found:
+        return found[0]
+    if settings.time_unit and columns.heading("time"):
+        return "time"
+    return "end_date" if columns.heading("start_date") and columns.heading("end_date") else None
+
+
+def _years(columns: ClinicalColumns, source: str) -> dict[str, float]:
+    unit = columns.settings.time_unit or source.removeprefix("time_")
+    heading = columns.heading(source) or ""
+    words = set(re.findall("[a-z]+", heading.lower()))
+    if (named := words & PER_YEAR.keys()) and unit not in named:
+        raise SheetError(
+            f"{columns.file_names}: column '{heading}' is named for {named.pop()}, but the "
+            f"settings say {unit}. Correct `time_unit`, or rename the column."
+        )
+    cells = columns.cells(source)
+    decimal = decimal_mark(cell.text for cell in cells)
+    years = []
+    for cell in cells:
+        # Nobody is followed for a thousand months, so only in days can 1,234 or 1.234 be large.
+        grouped = has_thousands(cell.text, ",") or has_thousands(cell.text, ".")
+        if decimal is None and grouped and unit == "days":
+            raise cell.refusal(
+                "could hold a decimal mark or a thousands separator. Save the column as whole "
+                "days, without separators."
+            )
+        number = parse_number(cell.text, decimal or ("," if "," in cell.text else "."))
+        if number is None:
+            raise cell.refusal(f"is not a number of {unit}. Correct it, or leave it empty.")
+        years.append(_plausible(number / PER_YEAR[unit], cell, f"Is the column really in {unit}?"))
+    return per_patient(cells, years)
+
+
+def _years_between_dates(columns: ClinicalColumns) -> dict[str, float]:
+    for name in ("start_date", "end_date"):
+        columns.require(columns.heading(name) or name, name)
+    start_cells, end_cells = columns.cells("start_date"), columns.cells("end_date")
+    dates = read_dates(start_cells + end_cells, columns.settings.date_order)
+    starts = per_patient(start_cells, dates[: len(start_cells)])
+    ends = per_patient(end_cells, dates[len(start_cells) :])
+    return {
+        patient: _plausible(
+            (ends[patient] - starts[patient]).days / PER_YEAR["days"],
+            cell,
+            f"Follow-up began on {starts[patient]}.",
+        )
+        for cell in end_cells
+        if (patient := cell.patient_id) in starts
+    }
+
+
+def _plausible(years: float, cell: Cell, hint: str) -> float:
+    if years < 0:
+        raise cell.refusal(f"makes the follow-up negative. {hint} Correct it, or leave it empty.")
+    if years > MAX_YEARS:
+        raise cell.refusal(
+            f"makes {years:,.0f} years of follow-up, and the limit is {MAX_YEARS}. {hint} "
+            "Correct the value or the settings."
+        )
+    return years
+
+
+def _endings(columns: ClinicalColumns) -> dict[str, Ending]:
+    meanings = _meanings(columns.settings)
+    cells = columns.cells("event", keep=lambda text: value_key(text) in meanings)
+    endings = [_ending(cell.text, meanings) for cell in cells]
+    if None in endings:
+        raise cells[endings.index(None)].refusal(_how_to_map_endings(cells))
+    return per_patient(cells, endings)
+
+
+def _meanings(settings: ClinicalSettings) -> dict[str, Ending]:
+    given: dict[Ending, Sequence[object]] = {
+        "event": settings.event_values,
+        "censored": settings.censored_values,
+        "competing": settings.competing_values,
+    }
+    meanings: dict[str, Ending] = {}
+    for ending, values in given.items():
+        for value in values:
+            if meanings.setdefault(value_key(value), ending) != ending:
+                raise SheetError(
+                    f"The clinical settings list '{value}' under both `{ending}_values` and "
+                    f"`{meanings[value_key(value)]}_values`. Keep it in one."
+                )
+    plain = {value_key(v): e for e, values in _PLAIN.items() if not given[e] for v in values}
+    return meanings | {key: ending for key, ending in plain.items() if key not in meanings}
+
+
+def _ending(text: str, meanings: dict[str, Ending]) -> Ending | None:
+    """cBioPortal's `1:Recurred/Progressed` is known whole, by its words or by its code."""
+    coded = re.fullmatch(r"(\d+)\s*:\s*(\D.*)", text)
+    forms = (text, coded[2], coded[1]) if coded else (text,)
+    return next((meanings[key] for key in map(value_key, forms) if key in meanings), None)
+
+
+def _how_to_map_endings(cells: Sequence[Cell]) -> str:
+    found = sorted({cell.text[:40] for cell in cells})
+    return (
+        "does not say whether the event happened. The column holds "
+        f"{json.dumps(found[:12], ensure_ascii=False)}{' and more' if len(found) > 12 else ''}. "
+        "In the cohort's clinical settings, share these out among `event_values = [...]`, "
+        "`censored_values = [...]` and, for deaths of other causes, `competing_values = [...]`."
+    )

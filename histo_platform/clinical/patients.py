@@ -1,0 +1,133 @@
+"""One record per patient, with the scores that the table supports."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from histo_platform.clinical import nomograms
+from histo_platform.clinical.columns import ClinicalColumns
+from histo_platform.clinical.covariates import FINDINGS, Covariates, Problem
+from histo_platform.clinical.files import clinical_files
+from histo_platform.clinical.follow_up import HOW_TO_MAP, read_follow_up
+from histo_platform.clinical.matching import counted, some
+from histo_platform.errors import SheetError
+from histo_platform.settings.clinical import ClinicalSettings
+from histo_platform.sheets import name_key
+
+Variable = Mapping[str, float | str]
+"""A value by patient ID; a patient without one is absent."""
+
+
+@dataclass(frozen=True)
+class Clinical:
+    patient_ids: list[str]
+    variables: dict[str, dict[str, float]]
+    """The standard variables, by name and then by patient."""
+    baselines: dict[str, dict[str, Variable]]
+    """The user's own baselines, by name and then by column. Text values are categories."""
+    problems: list[Problem]
+    notes: list[str]
+
+
+def read_clinical(cohort_folder: Path, settings: ClinicalSettings) -> Clinical:
+    paths = clinical_files(cohort_folder, settings)
+    if not paths:
+        return Clinical([], {}, {}, [], [])
+    if len(paths) > 1 and not settings.files:
+        raise SheetError(
+            f"{cohort_folder.name} has both {' and '.join(path.name for path in paths)}. Remove "
+            "one, or name those to read with `files` in the cohort's clinical settings."
+        )
+    columns = ClinicalColumns(paths, settings)
+    covariates = Covariates(columns)
+    years, endings = read_follow_up(columns)
+    variables = {
+        "time_years": years,
+        "event": {patient: float(end == "event") for patient, end in endings.items()},
+        "competing_event": {patient: float(end == "competing") for patient, end in endings.items()},
+        **_read_standard(covariates),
+    }
+    notes = _add_scores(variables)
+    baselines = {
+        name: {column: _baseline_column(column, name, variables, covariates) for column in names}
+        for name, names in settings.baselines.items()
+    }
+    if columns.heading("event") is None:
+        notes.append(f"No follow-up was found in {columns.file_names}. {HOW_TO_MAP}")
+    if skipped := columns.rows_without_patient():
+        notes.append(f"Skipped {counted(len(skipped), 'row')} without an ID: {some(skipped)}.")
+    problems = list(dict.fromkeys(covariates.problems))
+    notes += _problem_notes(problems)
+    return Clinical(columns.patient_ids(), variables, baselines, problems, notes)
+
+
+def _read_standard(covariates: Covariates) -> dict[str, dict[str, float]]:
+    primary = covariates.numbers("gleason_primary", 1, 5, whole=True)
+    secondary = covariates.numbers("gleason_secondary", 1, 5, whole=True)
+    return {
+        "gleason_primary": primary,
+        "gleason_secondary": secondary,
+        "grade_group": covariates.grade_groups(primary, secondary),
+        "age": covariates.numbers("age", 0, 120),
+        "psa": covariates.numbers("psa", 0, 50_000),
+        **{name: covariates.findings(name) for name in FINDINGS},
+        "capra_s": covariates.numbers("capra_s", 0, 12, whole=True),
+        "mskcc_s": covariates.numbers("mskcc_s", 0, 100),
+    }
+
+
+def _add_scores(variables: dict[str, dict[str, float]]) -> list[str]:
+    """Fills in each score that the user did not supply. The two sources are never mixed."""
+    inputs = [variables[field.name] for field in fields(nomograms.Findings)]
+    complete = {
+        patient: nomograms.Findings(psa, *(int(values[patient]) for values in inputs[1:]))
+        for patient, psa in variables["psa"].items()
+        if all(patient in values for values in inputs)
+    }
+    if not variables["capra_s"]:
+        variables["capra_s"] = {p: nomograms.capra_s(found) for p, found in complete.items()}
+    if supplied := variables["mskcc_s"]:
+        if max(supplied.values()) <= 1:
+            return []
+        variables["mskcc_s"] = {patient: value / 100 for patient, value in supplied.items()}
+        return ["The MSKCC-S column has values above 1, and was read as percentages."]
+    ages = variables["age"]
+    scores = {p: nomograms.mskcc_s(found, ages[p]) for p, found in complete.items() if p in ages}
+    variables["mskcc_s"] = {p: score for p, score in scores.items() if score is not None}
+    if refused := sorted(patient for patient, score in scores.items() if score is None):
+        return [
+            f"No MSKCC-S for {some(refused)}: above a PSA of {nomograms.MSKCC_MAX_PSA} ng/mL "
+            "the nomogram reverses, and would score a higher PSA as better."
+        ]
+    return []
+
+
+def _baseline_column(
+    column: str, baseline: str, variables: dict[str, dict[str, float]], covariates: Covariates
+) -> Variable:
+    columns = covariates.columns
+    outcome = ("time", "time_years", "time_months", "time_days", "end_date", "event")
+    forbidden = {name_key(columns.mapped(name) or name) for name in outcome}
+    forbidden |= set(map(name_key, ("time_years", "event", "competing_event")))
+    if name_key(columns.mapped(column) or column) in forbidden:
+        raise SheetError(f"'{column}' is the outcome. Take it out of `baselines.{baseline}`.")
+    standard = next((name for name in variables if name_key(name) == name_key(column)), None)
+    if standard == "grade_group":
+        return {patient: f"{group:g}" for patient, group in variables[standard].items()}
+    if standard:
+        return variables[standard]
+    columns.require(columns.heading(column) or column, f"baselines.{baseline}")
+    return covariates.own_column(column)
+
+
+def _problem_notes(problems: list[Problem]) -> list[str]:
+    grouped = defaultdict(list)
+    for problem in problems:
+        grouped[problem.cell.file, problem.cell.column, problem.cause].append(problem.cell)
+    return [
+        f"{file}, column '{column}': {counted(len(cells), 'value')} {cause}. See "
+        + some(f"'{cell.text[:40]}' (row {cell.row}, {cell.patient_id})" for cell in cells)
+        + ". Correct the table, or give a reading under `values` in the cohort's clinical settings."
+        for (file, column, cause), cells in grouped.items()
+    ]

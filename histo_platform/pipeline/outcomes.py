@@ -1,0 +1,229 @@
+"""Joins clinical tables and cluster fractions to the survival analysis, and returns SQL tables."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from histo_platform.clinical.matching import unmatched_notes
+from histo_platform.clinical.patients import read_clinical
+from histo_platform.settings.clinical import STANDARD_BASELINES, ClinicalSettings
+from histo_platform.settings.survival import SurvivalSettings
+from histo_platform.store.schemas.outcomes import MODEL_TABLES, PATIENT_TABLES, VALIDATION_TABLES
+from histo_platform.store.schemas.table import Table
+from histo_platform.survival.analysis import Analysis, analyse
+from histo_platform.survival.design import Cohort, Covariates
+from histo_platform.survival.saved import SavedModel
+from histo_platform.survival.validation import validate
+
+VERSION = 1
+"""Raised whenever the same inputs would give other tables."""
+
+_TYPES: dict[str, tuple[type, type[pl.DataType]]] = {
+    "VARCHAR": (str, pl.String),
+    "INTEGER": (int, pl.Int32),
+    "DOUBLE": (float, pl.Float64),
+    "BOOLEAN": (bool, pl.Boolean),
+}
+_NOMOGRAM_INPUTS = ("grade_group", "psa", "margin", "ece", "svi", "lni")
+_INPUTS = {"capra_s": _NOMOGRAM_INPUTS, "mskcc_s": (*_NOMOGRAM_INPUTS, "age")}
+
+Rows = dict[str, list[dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Patients:
+    tables: dict[str, pl.DataFrame]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    tables: dict[str, pl.DataFrame]
+    notes: list[str]
+    saved_models: list[dict[str, Any]]
+
+
+def read_patients(
+    cohort: str, folder: Path, settings: ClinicalSettings, slide_patients: set[str]
+) -> Patients:
+    clinical = read_clinical(folder, settings)
+    names = [column.name for column in PATIENT_TABLES[0].columns[2:]]
+    rows: Rows = {
+        "patients": [
+            {"patient_id": patient}
+            | {name: clinical.variables[name].get(patient) for name in names}
+            for patient in clinical.patient_ids
+        ],
+        "patient_covariates": [
+            {
+                "patient_id": patient,
+                "baseline": baseline,
+                "covariate": covariate,
+                "value": None if isinstance(values.get(patient), str) else values.get(patient),
+                "level": values[patient] if isinstance(values.get(patient), str) else None,
+            }
+            for baseline, covariates in clinical.baselines.items()
+            for covariate, values in covariates.items()
+            for patient in clinical.patient_ids
+        ],
+        "clinical_problems": [
+            {
+                "patient_id": problem.cell.patient_id,
+                "file": problem.cell.file,
+                "row_number": problem.cell.row,
+                "column_name": problem.cell.column,
+                "value": problem.cell.text,
+                "problem": problem.cause,
+            }
+            for problem in clinical.problems
+        ],
+    }
+    unmatched = unmatched_notes(clinical.patient_ids, slide_patients) if clinical.variables else []
+    return Patients(_frames(PATIENT_TABLES, rows, cohort=cohort), clinical.notes + unmatched)
+
+
+def model_outcomes(
+    cohort: str, patients: Patients, fractions: pl.DataFrame, settings: SurvivalSettings
+) -> Outcomes:
+    """Compares each baseline with and without `fractions` (patient_id, cluster, fraction)."""
+    known = _cohort(patients, fractions)
+    rows: Rows = defaultdict(list)
+    notes, saved = [], []
+    baselines = _baselines(patients) if known.outcomes else {}
+    if not known.outcomes:
+        lacking = "a follow-up time and event" if known.clinical_ids else "clinical data"
+        notes.append(f"No survival model: no patient has {lacking}.")
+    for name, covariates in baselines.items():
+        title = STANDARD_BASELINES.get(name, name)
+        if empty := [covariate for covariate, values in covariates.items() if not values]:
+            notes.append(f"No {title} model: {_why_absent(name, empty, patients)}.")
+            continue
+        analysis = analyse(name, covariates, known, settings)
+        _collect(rows, name, analysis, "survival_exclusions")
+        saved += [model.to_json() for model in analysis.saved]
+        if analysis.obstacle:
+            notes.append(f"No {title} model: {analysis.obstacle}.")
+    notes += _horizon_notes(rows["survival_summary"], saved, settings)
+    return Outcomes(_frames(MODEL_TABLES, rows, cohort=cohort), notes, saved)
+
+
+def validate_outcomes(
+    cohort: str,
+    model_cohort: str,
+    saved_models: Sequence[dict[str, Any]],
+    patients: Patients,
+    fractions: pl.DataFrame,
+    settings: SurvivalSettings,
+) -> Outcomes:
+    """Applies `model_cohort`'s models. Both cohorts' fractions must come from the same centroids."""
+    known, baselines = _cohort(patients, fractions), _baselines(patients)
+    by_baseline = defaultdict(list)
+    for saved in saved_models:
+        by_baseline[saved["baseline"]].append(SavedModel.from_json(saved))
+    rows: Rows = defaultdict(list)
+    notes = [] if saved_models else [f"No external validation: {model_cohort} has no model."]
+    for name, models in by_baseline.items():
+        subject = f"{model_cohort}'s {STANDARD_BASELINES.get(name, name)} model"
+        if name not in baselines:
+            notes.append(f"No validation of {subject}: set `baselines.{name}` for this cohort too.")
+            continue
+        analysis = validate(models, baselines[name], known, settings)
+        _collect(rows, name, analysis, "validation_exclusions")
+        if analysis.obstacle:
+            notes.append(f"No validation of {subject}: {analysis.obstacle}.")
+        if analysis.rows and models[0].cumulative_hazard is None:
+            notes.append(
+                f"No risks from {subject}, only scores: its follow-up says nothing about "
+                f"{models[0].horizon_years:g} years. Change `survival.horizon_years`."
+            )
+    tables = _frames(VALIDATION_TABLES, rows, cohort=cohort, model_cohort=model_cohort)
+    return Outcomes(tables, notes, [])
+
+
+def _cohort(patients: Patients, fractions: pl.DataFrame) -> Cohort:
+    table = patients.tables["patients"]
+    followed = table.select("patient_id", "time_years", "event", "competing_event").drop_nulls()
+    outcomes = {row[0]: row[1:] for row in followed.iter_rows()}
+    if fractions.is_empty():
+        return Cohort(table["patient_id"].to_list(), outcomes, [], {})
+    names = sorted(fractions["cluster"].unique(), key=_natural_order)
+    # A cluster could be named like the ID column, so the pivot goes by position.
+    place = pl.col("cluster").replace_strict(names, range(len(names)), return_dtype=pl.Int32)
+    wide = (
+        fractions.filter(pl.col("fraction").fill_nan(None).sum().over("patient_id") > 0)
+        .with_columns(place)
+        .pivot("cluster", index="patient_id", values="fraction")
+    )
+    matrix = wide.select(str(i) for i in range(len(names))).fill_null(0).cast(pl.Float64).to_numpy()
+    features = dict(zip(wide["patient_id"], matrix, strict=True))
+    return Cohort(table["patient_id"].to_list(), outcomes, names, features)
+
+
+def _natural_order(name: str) -> list[str]:
+    return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _baselines(patients: Patients) -> dict[str, Covariates]:
+    table = patients.tables["patients"].with_columns(pl.col("grade_group").cast(pl.String))
+    baselines: dict[str, dict[str, dict[str, float | str]]] = {
+        name: {title: dict(table.select("patient_id", name).drop_nulls().iter_rows())}
+        for name, title in STANDARD_BASELINES.items()
+    }
+    for row in patients.tables["patient_covariates"].iter_rows(named=True):
+        values = baselines.setdefault(row["baseline"], {}).setdefault(row["covariate"], {})
+        if (value := row["level"] or row["value"]) is not None:
+            values[row["patient_id"]] = value
+    return dict(baselines)
+
+
+def _why_absent(name: str, empty: list[str], patients: Patients) -> str:
+    if name == "grade_group":
+        return (
+            "no patient has a grade group or Gleason patterns. Map their columns in the cohort's "
+            "clinical settings, or name other columns there under `baselines`"
+        )
+    table = patients.tables["patients"]
+    lacking = [column for column in _INPUTS.get(name, ()) if table[column].is_null().all()]
+    return f"no patient has {', '.join(lacking or empty)}"
+
+
+def _horizon_notes(
+    summaries: list[dict[str, Any]], saved: list[dict[str, Any]], settings: SurvivalSettings
+) -> list[str]:
+    undefined = {model["baseline"] for model in saved if model["cumulative_hazard"] is None}
+    times = [row["longest_follow_up_years"] for row in summaries if row["baseline"] in undefined]
+    if not times:
+        return []
+    beyond = min(times) < settings.horizon_years
+    why = f"the longest follow-up is {min(times):.1f} years" if beyond else "no event came by then"
+    return [
+        f"Risk, net benefit and calibration at {settings.horizon_years:g} years are undefined: "
+        f"{why}. Change `survival.horizon_years`."
+    ]
+
+
+def _collect(rows: Rows, baseline: str, analysis: Analysis, exclusions: str) -> None:
+    excluded = [{"patient_id": p, "reason": why} for p, why in sorted(analysis.excluded.items())]
+    for table, found in (analysis.rows | {exclusions: excluded}).items():
+        rows[table] += [{"baseline": baseline, **row} for row in found]
+
+
+def _frames(
+    tables: Sequence[Table], rows: Mapping[str, list[dict[str, Any]]], **constants: str
+) -> dict[str, pl.DataFrame]:
+    """Every table, typed even when it is empty, with NULL for NaN."""
+    frames = {}
+    for table in tables:
+        series = []
+        for column in table.columns:
+            convert, dtype = _TYPES[column.type]
+            found = (constants.get(column.name) or row[column.name] for row in rows[table.name])
+            values = [None if value is None else convert(value) for value in found]
+            series.append(pl.Series(column.name, values, dtype))
+        frames[table.name] = pl.DataFrame(series).fill_nan(None)
+    return frames

@@ -1,0 +1,226 @@
+"""The whole protocol for one baseline: does histology add to it?"""
+
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+
+from histo_platform.errors import SettingsError
+from histo_platform.settings.survival import SurvivalSettings
+from histo_platform.survival import curves
+from histo_platform.survival.calibration import calibration, interval
+from histo_platform.survival.cox import NoOptimumError
+from histo_platform.survival.design import Cohort, Covariates, Term, baseline_terms, term_columns
+from histo_platform.survival.discrimination import concordance
+from histo_platform.survival.incidence import ratio
+from histo_platform.survival.permutation import permutation_p_value
+from histo_platform.survival.resampling import (
+    MODELS,
+    THRESHOLDS,
+    Comparison,
+    Fitted,
+    HeldOut,
+    fit_models,
+    resample,
+)
+from histo_platform.survival.saved import SavedModel
+from histo_platform.survival.whole_cohort import Row, fit_whole_model
+
+MIN_PATIENTS = 20
+MIN_EVENTS = 10
+MAX_FEATURES = 1024
+MAX_TERMS = 100
+SIGNIFICANCE = 0.05
+WIN_TOLERANCE = 1e-12
+
+
+@dataclass(frozen=True)
+class Analysis:
+    excluded: dict[str, str]
+    """Why each patient was left out."""
+    obstacle: str | None = None
+    """Why there is no result, if there is none."""
+    rows: dict[str, list[Row]] = field(default_factory=dict)
+    """Results by table; NaN is undefined."""
+    saved: list[SavedModel] = field(default_factory=list)
+
+
+def analyse(
+    name: str, covariates: Covariates, cohort: Cohort, settings: SurvivalSettings
+) -> Analysis:
+    patients, excluded = cohort.sort_out(covariates)
+    follow_up = cohort.follow_up(patients)
+    patients = [patients[place] for place in follow_up.order]
+    terms = baseline_terms(covariates, patients)
+    features = cohort.feature_columns(patients)
+    comparison = Comparison(
+        follow_up,
+        term_columns(terms, covariates, patients),
+        features,
+        settings,
+        _named_features(cohort, settings),
+    )
+    if obstacle := _obstacle(comparison):
+        return Analysis(excluded, obstacle)
+    first = next(iter(covariates.values()))
+    try:
+        return _compare(
+            name, comparison, terms, cohort, np.array([first[p] for p in patients]), excluded
+        )
+    except NoOptimumError as error:
+        return Analysis(excluded, str(error).rstrip("."))
+
+
+def _named_features(cohort: Cohort, settings: SurvivalSettings) -> np.ndarray | None:
+    if not settings.named_clusters or not cohort.feature_names:
+        return None
+    for cluster in settings.named_clusters:
+        if cluster not in cohort.feature_names:
+            raise SettingsError(
+                f"survival.clusters names '{cluster}', which has no fractions. Choose among "
+                f"{', '.join(cohort.feature_names)}."
+            )
+    return np.array([cohort.feature_names.index(name) for name in settings.named_clusters])
+
+
+def _obstacle(comparison: Comparison) -> str | None:
+    follow_up = comparison.follow_up
+    patients, events = len(follow_up), int(follow_up.event.sum())
+    if patients < MIN_PATIENTS or events < MIN_EVENTS:
+        return (
+            f"it takes at least {MIN_PATIENTS} patients and {MIN_EVENTS} events with slides, "
+            f"follow-up and the baseline; here the counts are {patients} and {events}"
+        )
+    if not len(comparison.baseline):
+        return "every patient has the same baseline"
+    if len(comparison.baseline) > MAX_TERMS:
+        return f"its categories make over {MAX_TERMS} terms. Merge some under `values`"
+    if len(comparison.features) > MAX_FEATURES:
+        return f"there are over {MAX_FEATURES:,} clusters. Use fewer"
+    if events < (columns := len(comparison.baseline) + comparison.n_selected):
+        return f"{events} events cannot support {columns} covariates. Lower `survival.clusters`"
+    if not np.ptp(comparison.features, axis=1).any():
+        return "every patient has the same cluster fractions"
+    if not follow_up.outliving.any():
+        return "nobody was followed beyond another patient's event"
+    return None
+
+
+def _compare(
+    name: str,
+    comparison: Comparison,
+    terms: list[Term],
+    cohort: Cohort,
+    first_covariate: np.ndarray,
+    excluded: dict[str, str],
+) -> Analysis:
+    follow_up, settings = comparison.follow_up, comparison.settings
+    whole = fit_models(comparison, np.ones((1, len(follow_up)), dtype=bool))
+    held_out, tallies = resample(comparison, whole)
+    if np.isnan(held_out.concordance).all():
+        return Analysis(excluded, "no test split has a pair of patients that can be compared")
+    joining = (np.arange(0), whole.chosen[0], np.arange(len(comparison.features)))
+    models = {
+        model: fit_whole_model(name, model, comparison, terms, cohort.feature_names, features)
+        for model, features in zip(MODELS, joining, strict=True)
+    }
+    groups = curves.risk_groups(name, first_covariate, whole.scores[0, 0])
+    summary = _summary(comparison, whole, held_out) | {
+        "ph_p_value": models["selected"].proportional_hazards_p,
+        "log_rank_p_value": curves.log_rank_p_value(follow_up, groups),
+    }
+    rows = {
+        "survival_summary": [summary],
+        "survival_coefficients": [row for model in models.values() for row in model.coefficients],
+        "survival_splits": [
+            {"split": split, **_by_model("c", values, settings)}
+            for split, values in enumerate(held_out.concordance)
+        ],
+        "survival_auc": _curve_rows(held_out.auc, "time_years", comparison.auc_times, "auc"),
+        "survival_net_benefit": _curve_rows(
+            held_out.net_benefit, "threshold", THRESHOLDS, "net_benefit"
+        ),
+        "survival_calibration": [
+            {"model": model, "risk_group": number, **asdict(group)}
+            for model, tally in zip(MODELS, tallies, strict=True)
+            for number, group in enumerate(
+                calibration(follow_up, tally, settings.horizon_years, settings.seed), start=1
+            )
+        ],
+        "survival_selection": [
+            {
+                "cluster": feature,
+                "frequency": (held_out.chosen == place).sum() / settings.splits,
+                "z": whole.z[0, place],
+                "in_model": place in whole.chosen[0],
+            }
+            for place, feature in enumerate(cohort.feature_names)
+        ],
+        "survival_curves": [
+            {"risk_group": label, "position": position, **row}
+            for position, (label, members) in enumerate(groups.items())
+            for row in curves.kaplan_meier(follow_up, members)
+        ],
+    }
+    return Analysis(excluded, None, rows, [model.saved for model in models.values()])
+
+
+def _summary(comparison: Comparison, whole: Fitted, held_out: HeldOut) -> Row:
+    follow_up, settings = comparison.follow_up, comparison.settings
+    augmented = MODELS.index(settings.model)
+    scored = held_out.concordance[~np.isnan(held_out.concordance[:, 0])]
+    gains = scored[:, augmented] - scored[:, 0]
+    wins, losses = int((gains > WIN_TOLERANCE).sum()), int((gains < -WIN_TOLERANCE).sum())
+    named = comparison.fixed is not None and settings.model == "selected"
+    p_value = permutation_p_value(
+        comparison.baseline,
+        comparison.features[comparison.fixed] if named else comparison.features,
+        follow_up,
+        whole.scores[0, 0],
+        settings.permutations,
+        settings.seed,
+    )
+    events = int(follow_up.event.sum())
+    added = comparison.n_selected if settings.model == "selected" else len(comparison.features)
+    return {
+        "n": len(follow_up),
+        "events": events,
+        "competing_events": int(follow_up.competing.sum()),
+        "model": settings.model,
+        "named_clusters": named,
+        **_by_model("c", scored.mean(axis=0), settings),
+        **_by_model("auc", _paired_means(held_out.mean_auc)[0], settings),
+        "c_gain": gains.mean(),
+        **dict(zip(("gain_low", "gain_high"), interval(gains), strict=True)),
+        "splits": len(gains),
+        "wins": wins,
+        "ties": len(gains) - wins - losses,
+        "losses": losses,
+        "win_rate": wins / len(gains),
+        "p_value": p_value,
+        "adds": bool(p_value < SIGNIFICANCE and gains.mean() > WIN_TOLERANCE),
+        "c_apparent": concordance(follow_up.time, follow_up.event, whole.scores[augmented, 0]),
+        "events_per_covariate": events / (len(comparison.baseline) + added),
+        "horizon_years": settings.horizon_years,
+        "longest_follow_up_years": follow_up.time[0],
+    }
+
+
+def _by_model(measure: str, values: np.ndarray, settings: SurvivalSettings) -> Row:
+    row = {f"{measure}_{model}": value for model, value in zip(MODELS, values, strict=True)}
+    return row | {f"{measure}_augmented": row[f"{measure}_{settings.model}"]}
+
+
+def _paired_means(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Means of (splits, models, ...) over the splits that define every model, and their count."""
+    defined = ~np.isnan(values).any(axis=1, keepdims=True)
+    count = defined.sum(axis=0)
+    return ratio(np.where(defined, values, 0).sum(axis=0), count), count[0]
+
+
+def _curve_rows(values: np.ndarray, axis: str, points: np.ndarray, measure: str) -> list[Row]:
+    means, counts = _paired_means(values)
+    return [
+        {"model": model, axis: point, measure: mean, "splits": count}
+        for model, curve in zip((*MODELS, "treat_all"), means, strict=False)
+        for point, mean, count in zip(points, curve, counts, strict=True)
+    ]

@@ -1,0 +1,87 @@
+"""Who can be analysed against a baseline, and the model columns that it makes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from histo_platform.survival.follow_up import FollowUp, sort_follow_up
+
+Covariates = Mapping[str, Mapping[str, float | str]]
+"""Values by covariate and then by patient, without the missing. Text values are categories."""
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Everything by patient ID; a patient is absent wherever nothing is known."""
+
+    clinical_ids: Sequence[str]
+    outcomes: Mapping[str, tuple[float, bool, bool]]
+    """Years of follow-up, whether the event ended it, and whether a competing one did."""
+    feature_names: Sequence[str]
+    features: Mapping[str, np.ndarray]
+
+    def follow_up(self, patients: Sequence[str]) -> FollowUp:
+        return sort_follow_up(*np.reshape([self.outcomes[p] for p in patients], (-1, 3)).T)
+
+    def feature_columns(self, patients: Sequence[str]) -> np.ndarray:
+        """(features, patients)"""
+        rows = [self.features[patient] for patient in patients]
+        return np.reshape(rows, (len(patients), len(self.feature_names))).T.copy()
+
+    def sort_out(
+        self, covariates: Covariates, need_follow_up: bool = True
+    ) -> tuple[list[str], dict[str, str]]:
+        """The patients with everything needed, and why each other one is left out."""
+        clinical = set(self.clinical_ids)
+        included, excluded = [], {}
+        for patient in sorted(clinical | self.features.keys()):
+            lacking = [name for name, values in covariates.items() if patient not in values]
+            if patient not in clinical:
+                excluded[patient] = "no clinical row"
+            elif patient not in self.features:
+                excluded[patient] = "no slide with usable tiles"
+            elif need_follow_up and patient not in self.outcomes:
+                excluded[patient] = "no follow-up time or event"
+            elif lacking:
+                excluded[patient] = f"no {', '.join(lacking)}"
+            else:
+                included.append(patient)
+        return included, excluded
+
+
+@dataclass(frozen=True)
+class Term:
+    """One model column: a number, or the indicator of a `level` against the `reference`."""
+
+    covariate: str
+    level: str | None = None
+    reference: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.covariate if self.level is None else f"{self.covariate} {self.level}"
+
+
+def baseline_terms(covariates: Covariates, patients: Sequence[str]) -> list[Term]:
+    """Each category is compared with the first that these patients have."""
+    terms = []
+    for name, values in covariates.items():
+        seen = {values[patient] for patient in patients}
+        if any(isinstance(value, str) for value in seen):
+            reference, *levels = sorted(map(str, seen))
+            terms += [Term(name, level, reference) for level in levels]
+        elif len(seen) > 1:
+            terms.append(Term(name))
+    return terms
+
+
+def term_columns(
+    terms: Sequence[Term], covariates: Covariates, patients: Sequence[str]
+) -> np.ndarray:
+    """(terms, patients)"""
+    columns = np.empty((len(terms), len(patients)))
+    for column, term in zip(columns, terms, strict=True):
+        values = [covariates[term.covariate][patient] for patient in patients]
+        column[:] = values if term.level is None else [value == term.level for value in values]
+    return columns

@@ -1,0 +1,55 @@
+"""Observed risk by the horizon, and the net benefit of acting on a predicted one."""
+
+import numpy as np
+
+from histo_platform.survival.follow_up import FollowUp
+
+
+def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """NaN where there is nothing to divide by."""
+    return above / np.where(below > 0, below, np.nan)
+
+
+def survival_after(weights: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    """(..., m + 1) Kaplan-Meier: entry i is the survival once row i and all shorter have ended.
+
+    Taking tied rows one at a time gives the same product as taking them together.
+    """
+    at_risk = np.maximum(np.cumsum(weights, axis=-1), 1e-300)
+    survival = np.ones((*at_risk.shape[:-1], at_risk.shape[-1] + 1))
+    np.cumprod((1 - weights * ended / at_risk)[..., ::-1], axis=-1, out=survival[..., -2::-1])
+    return survival
+
+
+def incidence_steps(weights: np.ndarray, event: np.ndarray, competing: np.ndarray) -> np.ndarray:
+    """(..., m): what each row adds to the Aalen-Johansen cumulative incidence."""
+    at_risk = np.maximum(np.cumsum(weights, axis=-1), 1e-300)
+    return survival_after(weights, event | competing)[..., 1:] * weights * event / at_risk
+
+
+def observed_risk(
+    follow_up: FollowUp, rows: np.ndarray, weights: np.ndarray, horizon: float
+) -> np.ndarray:
+    """(b, g) risk in g weighted groups (b, g, m) of `rows` (b, m), rising as ever.
+
+    This is Aalen-Johansen, which without competing events is one minus Kaplan-Meier. It is NaN for
+    a group in which nobody was followed to the horizon.
+    """
+    time = follow_up.time[rows][:, None]
+    event = follow_up.event[rows][:, None] & (time <= horizon)
+    if follow_up.competing.any():
+        risk = incidence_steps(weights, event, follow_up.competing[rows][:, None]).sum(axis=2)
+    else:
+        risk = 1 - survival_after(weights, event)[:, :, 0]
+    return np.where((weights * (time >= horizon)).any(axis=2), risk, np.nan)
+
+
+def net_benefit(
+    follow_up: FollowUp, rows: np.ndarray, risks: np.ndarray, thresholds: np.ndarray, horizon: float
+) -> np.ndarray:
+    """(b, thresholds): true less weighted false positives per patient, at risks (b, m)."""
+    positive = risks[:, None] >= thresholds[:, None]
+    share = positive.mean(axis=2)
+    risk = observed_risk(follow_up, rows, positive.astype(float), horizon)
+    benefit = np.where(share > 0, share * (risk - (1 - risk) * thresholds / (1 - thresholds)), 0)
+    return np.where(np.isnan(risks).any(axis=1, keepdims=True), np.nan, benefit)

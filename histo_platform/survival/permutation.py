@@ -1,0 +1,82 @@
+"""The p-value: do the features, taken together, say anything about outcome beyond the baseline?
+
+Histology shows grade, so shuffling all patients would break a link that exists even when the
+features add nothing. Patients are only exchanged with others of the same baseline.
+"""
+
+import numpy as np
+
+from histo_platform.survival.follow_up import FollowUp
+from histo_platform.survival.likelihood import Likelihood
+
+STRATUM_SIZE = 10
+_VALUES_AT_ONCE = 500_000
+
+
+def permutation_p_value(
+    baseline: np.ndarray,
+    features: np.ndarray,
+    follow_up: FollowUp,
+    scores: np.ndarray,
+    permutations: int,
+    seed: int,
+) -> float:
+    """For `baseline` (p, n), its fitted `scores` (n,) and `features` (k, n).
+
+    The statistic is the sum over features of the squared, baseline-adjusted score.
+    """
+    size = len(follow_up)
+    strata = baseline_strata(baseline, scores)
+    everyone = np.ones((1, size), dtype=bool)
+    residuals = _centred(Likelihood(follow_up, everyone, scores[None]).residuals, strata)[0]
+    # Where the baseline still varies inside a stratum, its linear part is taken out of both sides.
+    _, lengths, directions = np.linalg.svd(_centred(_unit(baseline), strata), full_matrices=False)
+    directions = directions[lengths > 1e-8]
+    adjusted = _centred(_unit(features), strata)
+    adjusted -= adjusted @ directions.T @ directions
+    adjusted = adjusted[np.linalg.norm(adjusted, axis=1) > 1e-8]
+    residuals -= residuals @ directions.T @ directions
+    squares = adjusted**2
+
+    def statistic(shuffled: np.ndarray) -> np.ndarray:
+        if len(directions):
+            shuffled = shuffled - shuffled @ directions.T @ directions
+        # Each score is divided by its own robust variance. That keeps one patient from deciding
+        # a rare cluster, and the level right when fractions go with the length of follow-up.
+        variances = np.maximum(shuffled**2 @ squares.T, 1e-300)
+        return ((shuffled @ adjusted.T) ** 2 / variances).sum(axis=1)
+
+    observed = statistic(residuals[None])[0]
+    rng = np.random.default_rng(seed)
+    as_large, at_once = 0, max(_VALUES_AT_ONCE // size, 1)
+    order = np.argsort(strata, kind="stable")
+    residuals, adjusted, squares = residuals[order], adjusted[:, order], squares[:, order]
+    directions, edges = directions[:, order], np.cumsum(np.bincount(strata))[:-1]
+    for done in range(0, permutations, at_once):
+        # Moving residuals among patients is the same as moving whole rows of features.
+        shuffled = np.tile(residuals, (min(at_once, permutations - done), 1))
+        for stratum in np.split(shuffled, edges, axis=1):
+            rng.permuted(stratum, axis=1, out=stratum)
+        as_large += int((statistic(shuffled) >= observed * (1 - 1e-9)).sum())
+    return (as_large + 1) / (permutations + 1)
+
+
+def baseline_strata(baseline: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """(n,) from 0: patients with equal baselines or, if those are too few, with nearly equal risk."""
+    size = len(scores)
+    patterns, strata = np.unique(baseline, axis=1, return_inverse=True)
+    if patterns.shape[1] <= max(size // 5, 5):
+        return strata.ravel()
+    count = min(max(size // STRATUM_SIZE, 1), 200)
+    # Rows are in order of follow-up, which must not decide where equal scores are cut.
+    lower = np.searchsorted(np.sort(scores.round(9)), scores.round(9))
+    return np.unique(lower * count // size, return_inverse=True)[1]
+
+
+def _unit(x: np.ndarray) -> np.ndarray:
+    return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-300)
+
+
+def _centred(x: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    means = np.array([np.bincount(strata, row) for row in x]) / np.bincount(strata)
+    return x - means[:, strata]

@@ -1,0 +1,126 @@
+"""External validation: another cohort's saved models, applied as they are."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+
+from histo_platform.settings.survival import SurvivalSettings
+from histo_platform.survival.analysis import Analysis
+from histo_platform.survival.calibration import calibration, interval, tally_risks
+from histo_platform.survival.design import Cohort, Covariates
+from histo_platform.survival.discrimination import concordances
+from histo_platform.survival.follow_up import FollowUp
+from histo_platform.survival.incidence import observed_risk
+from histo_platform.survival.saved import SavedModel
+from histo_platform.survival.whole_cohort import Row
+
+BOOTSTRAPS = 1000
+MIN_EVENTS = 5
+
+
+def validate(
+    models: Sequence[SavedModel], covariates: Covariates, cohort: Cohort, settings: SurvivalSettings
+) -> Analysis:
+    """Scores everyone who can be with one baseline's `models`, and judges them on the followed."""
+    needed = {term.covariate: covariates.get(term.covariate, {}) for term in models[0].terms}
+    patients, excluded = cohort.sort_out(needed, need_follow_up=False)
+    if absent := {name for model in models for name in model.clusters} - {*cohort.feature_names}:
+        return Analysis(excluded, f"this cohort has no fractions of cluster {min(absent)}")
+    excluded |= _outside_model(models[0], needed, patients)
+    patients = [patient for patient in patients if patient not in excluded]
+    if not patients:
+        return Analysis(excluded, f"no patient has both slides and {', '.join(needed)}")
+
+    scores = {model.model: model.scores(cohort, needed, patients) for model in models}
+    risks = {model.model: model.risks(scores[model.model]) for model in models}
+    horizon = models[0].horizon_years
+    augmented = settings.model
+    rows = {
+        "patient_risks": [
+            {
+                "patient_id": patient,
+                "horizon_years": horizon,
+                "score_baseline": scores["baseline"][i],
+                "score": scores[augmented][i],
+                "risk_baseline": risks["baseline"][i],
+                "risk": risks[augmented][i],
+            }
+            for i, patient in enumerate(patients)
+        ]
+    }
+
+    followed = np.flatnonzero([patient in cohort.outcomes for patient in patients])
+    excluded |= {p: "scored, but without follow-up" for p in patients if p not in cohort.outcomes}
+    follow_up = cohort.follow_up([patients[i] for i in followed])
+    followed, events = followed[follow_up.order], int(follow_up.event.sum())
+    if events < MIN_EVENTS or not follow_up.outliving.any():
+        return Analysis(
+            excluded,
+            f"patients were scored, but judging the scores takes {MIN_EVENTS} events with others "
+            f"followed beyond them, and the count of events is {events}",
+            rows,
+        )
+    everyone = np.arange(len(follow_up))[None]
+    rows["survival_validation"] = [
+        {
+            "model": augmented,
+            "n": len(follow_up),
+            "events": events,
+            **_discrimination(
+                follow_up, scores["baseline"][followed], scores[augmented][followed], settings.seed
+            ),
+            "horizon_years": horizon,
+            "predicted_risk": risks[augmented][followed].mean(),
+            "observed_risk": observed_risk(
+                follow_up, everyone, np.ones((1, *everyone.shape)), horizon
+            )[0, 0],
+        }
+    ]
+    tallies = {
+        model: tally_risks(follow_up, everyone, risks[model][followed][None])
+        for model in ("baseline", augmented)
+    }
+    rows["validation_calibration"] = [
+        {"model": model, "risk_group": number, **asdict(group)}
+        for model, tally in tallies.items()
+        for number, group in enumerate(calibration(follow_up, tally, horizon, settings.seed), 1)
+    ]
+    return Analysis(excluded, None, rows)
+
+
+def _outside_model(
+    model: SavedModel, covariates: Covariates, patients: Sequence[str]
+) -> dict[str, str]:
+    """Patients with a category that the model never saw, and so has no coefficient for."""
+    outside = {}
+    for name, values in covariates.items():
+        terms = [term for term in model.terms if term.covariate == name]
+        known = {level for term in terms for level in (term.level, term.reference)}
+        for patient in patients:
+            value = values[patient]
+            if (value if isinstance(value, str) else None) not in known:
+                outside[patient] = f"the model has not seen {name} {value}"
+    return outside
+
+
+def _discrimination(
+    follow_up: FollowUp, baseline: np.ndarray, augmented: np.ndarray, seed: int
+) -> Row:
+    """Concordances and their difference, with limits from the same resamples of patients."""
+    size, rng = len(follow_up), np.random.default_rng(seed)
+
+    def measure(rows: np.ndarray) -> np.ndarray:
+        without, joined = (concordances(follow_up, rows, s[rows]) for s in (baseline, augmented))
+        return np.stack([without, joined, joined - without])
+
+    estimates = measure(np.arange(size)[None])[:, 0]
+    draws = (np.sort(rng.integers(size, size=(50, size))) for _ in range(BOOTSTRAPS // 50))
+    resampled = np.concatenate([measure(rows) for rows in draws], axis=1)
+    row: Row = {}
+    for name, estimate, again in zip(
+        ("c_baseline", "c_augmented", "c_gain"), estimates, resampled, strict=True
+    ):
+        row[name] = estimate
+        row[f"{name}_low"], row[f"{name}_high"] = interval(again)
+    return row
