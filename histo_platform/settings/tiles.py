@@ -14,9 +14,9 @@ class TileSettings(Section):
     """Share of a tile's side that it has in common with its neighbour."""
     min_tissue: float = Field(0.5, ge=0, le=1)
     """Least share of a tile that must be tissue."""
-    max_pen: float = Field(0.1, ge=0, le=1)
+    max_pen: float = Field(0.2, ge=0, le=1)
     """Greatest share of a tile that may be pen. With 1, ink on tissue counts as tissue."""
-    min_sharpness: float = Field(0.1, ge=0, le=1)
+    min_sharpness: float = Field(0.075, ge=0, le=1)
     """Tiles less sharp than this are dropped as blurred; 0 keeps them all."""
     srgb: bool = False
     """Convert colours to sRGB through the slide's ICC profile, where it has one."""

@@ -71,6 +71,9 @@ class Region:
 class Level(ABC):
     """Safe to read from several threads."""
 
+    halves_cheaply = False
+    """Whether the decoder itself can make this level smaller."""
+
     def __init__(
         self, width: int, height: int, downsample: tuple[float, float], tile: tuple[int, int]
     ) -> None:

@@ -10,13 +10,17 @@ import numpy as np
 
 from histo_platform.errors import SlideError
 from histo_platform.settings.tiles import TileSettings
-from histo_platform.slides.levels import Box
+from histo_platform.slides.levels import Box, average_down
 
 if TYPE_CHECKING:
     from histo_platform.slides.grid import TileGrid
 
 MAX_CORRUPT_SHARE = 0.01
 SAMPLED_ROWS = 16
+NOISE_ENERGY = 2
+"""In squared grey levels: what rounding and JPEG blocks leave in a tile with no detail at all."""
+FLAT_ENERGY = 50
+"""Keeps the ratio low where a tile has no contrast either."""
 
 
 @dataclass(frozen=True)
@@ -84,20 +88,20 @@ def corrupt_shares(x: np.ndarray, y: np.ndarray, size: int, areas: list[Box]) ->
 def sharpness(tiles: np.ndarray) -> np.ndarray:
     """Fine detail over coarse contrast for uint8 (n, size, size, 3), as float32 (n,) in 0 to 1.
 
-    Along a sample of rows: the root mean square of the grey level's second difference between
-    neighbours, over that between pixels four apart. Being a ratio, it does not mistake pale
-    staining for blur, as the Laplacian's variance does.
+    Along a sample of rows at half size: the root mean square of the grey level's second difference
+    between neighbours, over that between pixels eight apart. Being a ratio, it does not mistake
+    pale staining for blur, as the Laplacian's variance does.
     """
     count, size = tiles.shape[:2]
-    rows = np.ascontiguousarray(tiles[:, :: max(1, size // SAMPLED_ROWS)]).reshape(-1, size, 3)
-    grey = cv2.cvtColor(rows, cv2.COLOR_RGB2GRAY)
+    pairs = np.linspace(0, size - 2, SAMPLED_ROWS).astype(int)[:, None] + (0, 1)
+    rows = tiles.take(pairs.ravel(), axis=1).reshape(-1, size, 3)
+    grey = average_down(cv2.cvtColor(rows, cv2.COLOR_RGB2GRAY), 2).astype(np.float32)
 
     def energy(gap: int) -> np.ndarray:
-        kernel = np.zeros((1, 2 * gap + 1), np.float32)
-        kernel[0, ::gap] = 1, -2, 1
-        differences = cv2.filter2D(grey, cv2.CV_32F, kernel).reshape(count, -1)
+        middle = grey[:, gap:-gap]
+        differences = (grey[:, 2 * gap :] + grey[:, : -2 * gap] - 2 * middle).reshape(count, -1)
         return np.einsum("ij,ij->i", differences, differences) / differences.shape[1]
 
-    # Rounding to whole grey levels alone gives each difference a variance of a half.
-    fine, coarse = np.maximum(energy(1) - 0.5, 0), energy(4) + 1
-    return np.sqrt(np.minimum(fine / coarse, 1)).astype(np.float32)
+    fine = np.maximum(energy(1) - NOISE_ENERGY, 0)
+    coarse = energy(min(8, size // 8)) + FLAT_ENERGY
+    return np.sqrt(np.minimum(fine / coarse, 1), dtype=np.float32)

@@ -87,6 +87,8 @@ class Slide:
     def level_for(self, downsample: float) -> Level:
         """The cheapest level, stored or derived, from which `downsample` comes out accurately."""
         level = self.stored_level_for(downsample)
+        if level.downsample[0] < 3 and self.levels[0].halves_cheaply:
+            level = self.levels[0]  # a stored half-size level has been compressed a second time
         left = downsample / level.downsample[0]
         oversampled = self.mpp * level.downsample[0] <= OVERSAMPLED_MPP
         factor = 2 if oversampled and left * LEVEL_SLACK >= 2 else 1

@@ -85,14 +85,16 @@ def _classify(picture: np.ndarray) -> np.ndarray:
     over_green, over_red = red - green, blue - red
     green_pen = (over_green < -20) & (green >= blue - 10)
     blue_pen = (3 * over_red > blue) & (over_red > 35) & ((over_green <= 4) | (over_red > 110))
-    # Eosin lets blue through, however saturated it is; red ink does not.
-    red_pen = (over_green > 100) & (5 * np.abs(blue - green) <= over_green + 5)
+    # Eosin lets some blue through, however saturated it is. So does crimson ink, but evenly.
+    even = cv2.morphologyEx(red + blue, cv2.MORPH_GRADIENT, SQUARE) <= 8
+    blueness = np.abs(blue - green)
+    red_pen = (over_green > 100) & ((9 * blueness < over_green) | (even & (4 * blueness < over_green)))
     black_pen = ((brightest < 55) & (purple < 10)) | ((brightest < 140) & (chroma < 14))
     surely = green_pen | blue_pen | red_pen | black_pen
     maybe = (
         (over_green < -5)
         | ((over_red > 40) & (6 * over_green < over_red))
-        | ((over_green > 25) & (4 * np.abs(blue - green) < over_green))
+        | ((over_green > 25) & (4 * blueness < over_green))
         | ((brightest < 170) & (purple < 6) & (chroma < 35))
     )
     return np.stack([stained, surely, maybe])

@@ -147,10 +147,10 @@ def _stated_scale(tiff: Any, page: Any) -> StatedScale | None:
 def _ome_pyramid(tiff: Any) -> tuple[list[list[Any]], StatedScale | None]:
     """The largest image; of a stack, the first plane."""
     candidates = [s for s in tiff.series if not re.match(r"(?i)(label|macro)\b", s.name)]
-    series = max(candidates or tiff.series, key=lambda s: s.sizes["X"] * s.sizes["Y"])
+    series = max(candidates or tiff.series, key=lambda s: s.keyframe.imagewidth * s.keyframe.imagelength)
     if series.is_multifile:
         raise SlideError("The OME-TIFF is spread over several files. Export it as one file.")
-    sizes = {axis: size for axis, size in series.sizes.items() if axis not in "YXS"}
+    sizes = {a: n for a, n in zip(series.axes, series.shape, strict=True) if a not in "YXS"}
     numbers = np.arange(len(series.pages))
     # Converters often store a colour image as three grey channels.
     if sizes.get("C") == 3 and series.keyframe.photometric == PHOTOMETRIC.MINISBLACK:

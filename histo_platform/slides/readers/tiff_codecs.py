@@ -1,19 +1,17 @@
 """From the stored bytes of a TIFF's tile or strip to RGB pixels."""
 
-import io
 from collections.abc import Sequence
 from typing import Any
 
 import cv2
-import imagecodecs
 import numpy as np
-from PIL import Jpeg2KImagePlugin
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF
 
 from histo_platform.errors import SlideError
 from histo_platform.slides.damage import incomplete
-from histo_platform.slides.levels import BACKGROUND, average_down, on_background
+from histo_platform.slides.levels import BACKGROUND, on_background
 from histo_platform.slides.readers.jpeg import JpegTiles
+from histo_platform.slides.readers.jpeg2000 import decode_jpeg2000
 
 RAW_STRIP_ROWS = 16
 JPEG_2000 = (COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG2000)
@@ -99,24 +97,12 @@ class JpegCodec(TileCodec):
 
 
 class Jpeg2000Codec(TileCodec):
-    """Smaller sizes come from leaving out the finest wavelet bands, which hold most of the data."""
-
     max_shrink = 8
 
     def decode(self, first: tuple[int, int], tiles: list[list[bytes]], shrink: int) -> np.ndarray:
-        return np.concatenate([self._decode(planes[0], shrink) for planes in tiles])
-
-    def _decode(self, data: bytes, shrink: int) -> np.ndarray:
-        try:
-            image = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(data))
-        except (OSError, SyntaxError) as error:
-            raise ValueError("not a JPEG 2000 stream") from error
-        if image.size != self.tile:
-            raise ValueError("the stream is not the size of a tile")
-        pixels = imagecodecs.jpeg2k_decode(data)
-        if self.page.compression == COMPRESSION.APERIO_JP2000_YCBC:
-            pixels = cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
-        return average_down(pixels, shrink)
+        pixels = np.concatenate([decode_jpeg2000(planes[0], self.tile, shrink) for planes in tiles])
+        is_ycbcr = self.page.compression == COMPRESSION.APERIO_JP2000_YCBC
+        return _ycbcr_to_rgb(pixels) if is_ycbcr else pixels
 
 
 def choose_codec(pages: Sequence[Any]) -> TileCodec:
@@ -159,9 +145,13 @@ def as_rgb(samples: np.ndarray, page: Any) -> np.ndarray:
     if page.photometric == PHOTOMETRIC.SEPARATED and samples.shape[-1] > 3:
         return cv2.multiply(~colour, np.repeat(~samples[..., 3:4], 3, axis=-1), scale=1 / 255)
     if page.photometric == PHOTOMETRIC.YCBCR and page.compression not in (6, 7, *JPEG_2000):
-        return cv2.cvtColor(colour[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
+        return _ycbcr_to_rgb(colour)
     extra = page.extrasamples[0] if page.extrasamples else None
     if page.photometric == PHOTOMETRIC.RGB and samples.shape[-1] > 3 and extra:
         alpha = np.ascontiguousarray(samples[..., 3])
         return on_background(colour, alpha, extra == EXTRASAMPLE.ASSOCALPHA)
     return colour
+
+
+def _ycbcr_to_rgb(pixels: np.ndarray) -> np.ndarray:
+    return cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)

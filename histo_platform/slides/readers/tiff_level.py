@@ -31,6 +31,7 @@ class TiffLevel(Level):
         tile = codec.tile[0] // shrink, codec.tile[1] // shrink
         super().__init__(width, height, (downsample[0] * shrink, downsample[1] * shrink), tile)
         self._file, self._codec, self._shrink = file, codec, shrink
+        self.halves_cheaply = codec.max_shrink > shrink
         self._shared: dict[Place, np.ndarray] = {}
         self._lock = Lock()
         self._shrunk: dict[int, TiffLevel] = {}
