@@ -58,6 +58,8 @@ class EmbeddedSlide:
     """What the pixels were normalised with, for each value of `core`."""
     seconds: float
     """From opening the file to this result; other slides were in progress meanwhile."""
+    empty_reason: str | None = None
+    """Why no tile was kept, if none was."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from histo_platform.encoders.devices import has_native_bfloat16
-from histo_platform.encoders.engine import Forward, eager_forward
+from histo_platform.encoders.engine import Forward, eager_forward, from_pixels
 from histo_platform.encoders.probe import Variant
 
 
@@ -16,7 +16,7 @@ def cpu_variants(network: Any, height: int, width: int, half: bool) -> Iterator[
 
     def eager(dtype: torch.dtype) -> tuple[Forward, int]:
         converted = copy.deepcopy(network).to(dtype=dtype, memory_format=torch.channels_last)
-        return eager_forward(converted, "cpu", dtype, batch_size), batch_size
+        return eager_forward(from_pixels(converted, dtype), "cpu", batch_size), batch_size
 
     if half and has_native_bfloat16():
         yield Variant("bfloat16", lambda: eager(torch.bfloat16))

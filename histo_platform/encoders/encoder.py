@@ -8,7 +8,7 @@ import torch
 
 from histo_platform.encoders.cpu import cpu_variants
 from histo_platform.encoders.devices import choose_device
-from histo_platform.encoders.engine import Engine, Tiles, eager_forward, one_by_one
+from histo_platform.encoders.engine import Engine, Tiles, eager_forward, from_pixels, one_by_one
 from histo_platform.encoders.network import fit_to_tiles, load_network
 from histo_platform.encoders.normalization import Normalization, NormalizeSetting, parse_normalize
 from histo_platform.encoders.probe import first_faithful, probe_tiles
@@ -94,7 +94,7 @@ class Encoder:
         probe = probe_tiles(height, width, self.normalization)
         try:
             network = fit_to_tiles(self.network, height, width)
-            exact = eager_forward(network, "cpu", torch.float32, batch_size=1)
+            exact = eager_forward(from_pixels(network, torch.float32), "cpu", batch_size=1)
             expected = np.concatenate([exact([tile]) for tile in one_by_one([probe])])
         except (AssertionError, RuntimeError, ValueError) as error:
             raise EncoderError(

@@ -20,6 +20,8 @@ class Tiles:
     """float32 (2, 3), from `Normalization.affine`."""
 
 
+Model = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""uint8 pixels (n, height, width, 3) and each tile's affine (n, 2, 3) -> (n, dim)."""
 Batch = Sequence[Tiles]
 Forward = Callable[[Batch], np.ndarray]
 """Embeds a batch as float32 (n, dim). Safe to call from several threads at once."""
@@ -41,8 +43,12 @@ def normalize(pixels: torch.Tensor, affine: torch.Tensor, dtype: torch.dtype) ->
     return scaled.to(dtype).permute(0, 3, 1, 2)
 
 
-def eager_forward(network: Any, device: str, dtype: torch.dtype, batch_size: int) -> Forward:
-    """Run a network op by op.
+def from_pixels(network: Any, dtype: torch.dtype) -> Model:
+    return lambda pixels, affine: network(normalize(pixels, affine, dtype))
+
+
+def eager_forward(model: Model, device: str, batch_size: int) -> Forward:
+    """Run a model in the calling thread.
 
     Short batches are padded: kernels are chosen by shape, and a tile's embedding must not depend
     on how many others came with it.
@@ -54,7 +60,7 @@ def eager_forward(network: Any, device: str, dtype: torch.dtype, batch_size: int
         count = pack(batch, pixels, affine)
         with torch.inference_mode():
             on_device = (torch.from_numpy(array).to(device) for array in (pixels, affine))
-            return network(normalize(*on_device, dtype))[:count].float().cpu().numpy()
+            return model(*on_device)[:count].float().cpu().numpy()
 
     return forward
 

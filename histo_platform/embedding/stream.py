@@ -1,0 +1,39 @@
+"""Slide files in, embeddings out."""
+
+from collections.abc import Callable, Generator, Iterable
+
+from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, SlideJob
+from histo_platform.embedding.scheduler import Progress, Scheduler
+from histo_platform.encoders.encoder import Encoder
+
+
+def embed_slides(
+    jobs: Iterable[SlideJob],
+    encoder: Encoder,
+    on_progress: Callable[[str, int, int], None] | None = None,
+    expected_tiles: int = 0,
+) -> Generator[EmbeddedSlide | FailedSlide, None, None]:
+    """Yield one result for each job, as it finishes. Work goes on while the caller holds one.
+
+    Args:
+        jobs: Pulled from another thread, a few ahead. It may block until a result is consumed.
+        on_progress: Given a job's key, its tiles done and its tiles planned, in the caller's
+            thread: when the slide has been opened, and after each read and each batch.
+        expected_tiles: Rough size of the whole job, which decides whether compiling repays itself.
+
+    Raises:
+        EncoderError: The encoder cannot take tiles of a job's size. Whatever goes wrong with one
+            slide is its `FailedSlide` instead.
+    """
+    scheduler = Scheduler(jobs, encoder, expected_tiles)
+    try:
+        while (message := scheduler.messages.get()) is not None:
+            if isinstance(message, BaseException):
+                raise message
+            if not isinstance(message, Progress):
+                yield message
+                scheduler.result_consumed()
+            elif on_progress:
+                on_progress(message.key, message.done, message.planned)
+    finally:
+        scheduler.stop()
