@@ -49,24 +49,28 @@ def simulate(
     fading: float = 0,
     hazard: float = 0.003,
     other_deaths: float = 0,
+    by_psa: bool = False,
 ) -> SimulatedCohort:
     """Hazard depends on grade, and by `signal` per standard deviation on cluster 0's share.
 
     With `shows_grade`, fractions follow the grade, as real histology does. With `fading` they
     follow the length of follow-up, as the stain of older slides does. Neither adds to the grade.
+    `by_psa` puts the logarithm of PSA in the grade's place, for a continuous baseline.
     """
     rng = np.random.default_rng(seed)
     grade = rng.choice(5, patients, p=[0.25, 0.3, 0.2, 0.15, 0.1])
+    psa = rng.lognormal(2, 0.5, patients).clip(max=60).round(1)
+    severity = 2.5 * (np.log(psa) - 1.4) if by_psa else grade
     observable = rng.uniform(1 if fading else 10, 25, patients)
     weights = np.exp(
         np.random.default_rng(clusters).normal(-0.7, 0.8, clusters).clip(-2)
-        + shows_grade * np.outer(grade - 2, rng.normal(0, 0.4, clusters))
+        + shows_grade * np.outer(severity - 2, rng.normal(0, 0.4, clusters))
         + fading * np.outer((observable - 13) / 7, rng.normal(0, 0.4, clusters))
     )
     shares = rng.gamma(weights)
     shares = rng.multinomial(1000, shares / shares.sum(axis=1, keepdims=True)) / 1000
     planted = signal * (shares[:, 0] - shares[:, 0].mean()) / shares[:, 0].std()
-    death = rng.exponential(1 / (hazard * np.exp(0.5 * grade + planted)))
+    death = rng.exponential(1 / (hazard * np.exp(0.5 * severity + planted)))
     other = rng.exponential(1 / max(other_deaths, 1e-12), patients)
     time = np.minimum.reduce([death, other, observable])
     findings = {"margin": 0.2, "ece": 0.2, "svi": 0.1, "lni": 0.02}
@@ -77,7 +81,7 @@ def simulate(
         "gleason_primary": GLEASON[grade, 0],
         "gleason_secondary": GLEASON[grade, 1],
         "age": rng.integers(50, 76, patients),
-        "psa": rng.lognormal(2, 0.5, patients).clip(max=60).round(1),
+        "psa": psa,
         **{name: rng.binomial(1, base + 0.05 * grade) for name, base in findings.items()},
     }
     return SimulatedCohort(clinical, shares)

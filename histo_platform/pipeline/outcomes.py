@@ -120,7 +120,7 @@ def validate_outcomes(
     fractions: pl.DataFrame,
     settings: SurvivalSettings,
 ) -> Outcomes:
-    """Applies `model_cohort`'s models. Both cohorts' fractions must come from the same centroids."""
+    """Applies `model_cohort`'s models. The fractions must come from the same centroids."""
     known, baselines = _cohort(patients, fractions), _baselines(patients)
     by_baseline = defaultdict(list)
     for saved in saved_models:

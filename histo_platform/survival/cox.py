@@ -14,8 +14,7 @@ from histo_platform.survival.likelihood import Likelihood
 
 MAX_STEPS = 200
 MAX_HALVINGS = 40
-STEP_TOLERANCE = 1e-5
-"""Newton's error is about the square of its last step, so this leaves some 1e-10."""
+STEP_TOLERANCE = 1e-7
 
 
 class NoOptimumError(ValueError):
@@ -106,7 +105,7 @@ def standardise(x: np.ndarray, train: np.ndarray) -> tuple[np.ndarray, np.ndarra
     count = weights.sum(axis=1, keepdims=True)
     means = weights @ x.T / count
     centred = x - means[:, :, None]
-    deviations = np.sqrt((np.square(centred) @ weights[:, :, None])[:, :, 0] / (count - 1))
+    deviations = np.sqrt(np.einsum("bpn,bpn,bn->bp", centred, centred, weights) / (count - 1))
     deviations[deviations <= 1e-12 * np.abs(means)] = 0
     centred *= 1 / np.where(deviations > 0, deviations, np.inf)[:, :, None]
     return centred, means, deviations
@@ -123,10 +122,12 @@ def solve(
     train: np.ndarray,
     penalty: Penalty,
     start: np.ndarray | None = None,
+    information: np.ndarray | None = None,
 ) -> np.ndarray:
     """Optimal coefficients (b, p) of standardised x (b, p, n) on each row of `train` (b, n).
 
-    The problem is convex, so `start` changes only how soon the answer comes.
+    The problem is convex, so a `start`, and the `information` (b, p, p) somewhere near it, change
+    only how soon the answer comes.
     """
     rows = train.sum(axis=1, keepdims=True)
     lasso, ridge = rows * penalty.lasso, rows * penalty.ridge
@@ -140,19 +141,28 @@ def solve(
         return likelihood, likelihood.value - cost
 
     likelihood, objective = evaluate(beta)
+    information = likelihood.information(x) if information is None else information
+    lengths = np.full(len(x), np.inf)
     for _ in range(MAX_STEPS):
         slope = likelihood.gradient(x) - ridge * beta
-        step, signs = _newton_step(beta, slope, likelihood.information(x), lasso, ridge)
-        done = np.abs(step).max(axis=1) < STEP_TOLERANCE
+        step, signs = _newton_step(beta, slope, information, lasso, ridge)
+        # The information is most of the cost, so it is kept for as long as steps shrink quickly.
+        if (np.abs(step).max(axis=1) > np.maximum(lengths / 5, STEP_TOLERANCE)).any():
+            information = likelihood.information(x)
+            step, signs = _newton_step(beta, slope, information, lasso, ridge)
+        lengths = np.abs(step).max(axis=1)
+        done = lengths < STEP_TOLERANCE
         solution[unsolved[done]] = _within_orthant(beta + step, signs)[done]
         if done.all():
             return solution
-        unsolved, x, train, lasso, ridge, beta, step, signs, objective = (
-            values[~done] if done.any() else values
-            for values in (unsolved, x, train, lasso, ridge, beta, step, signs, objective)
-        )
+        if 2 * done.sum() >= len(done):
+            unsolved, x, train, lasso, ridge = (
+                v[~done] for v in (unsolved, x, train, lasso, ridge)
+            )
+            beta, step, signs, lengths = (v[~done] for v in (beta, step, signs, lengths))
+            objective, information = objective[~done], information[~done]
         # A full step can overshoot into a region where the likelihood is flat, and never return.
-        step *= 5 / np.maximum(np.abs(step).max(axis=1, keepdims=True), 5)
+        step *= 5 / np.maximum(lengths[:, None], 5)
         for _ in range(MAX_HALVINGS):
             trial = _within_orthant(beta + step, signs)
             likelihood, reached = evaluate(trial)

@@ -9,7 +9,7 @@ from histo_platform.survival.incidence import incidence_steps
 
 
 def risk_groups(name: str, values: np.ndarray, scores: np.ndarray) -> dict[str, np.ndarray]:
-    """Who is in each group, by rising risk, from the first covariate's `values` or `scores` (n,)."""
+    """Each group's members, by rising risk, from the baseline's `values` or `scores` (n,)."""
     if name == "grade_group":
         groups = {f"Group {group}": values == group for group in np.unique(values)}
     elif name == "capra_s":

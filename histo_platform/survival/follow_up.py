@@ -43,6 +43,12 @@ class FollowUp:
         """For each event, how many rows were at risk."""
         return self.event_rows[self.ties[1] - 1] + 1
 
+    @cached_property
+    def runs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Where runs of rows start that no risk set divides; `at_risk` and `outliving` in runs."""
+        edges = np.unique(np.concatenate([[0, len(self)], self.outliving, self.at_risk]))
+        return edges[:-1], edges.searchsorted(self.at_risk), edges.searchsorted(self.outliving)
+
 
 def sort_follow_up(
     time: ArrayLike, event: ArrayLike, competing: ArrayLike | None = None

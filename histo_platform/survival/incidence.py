@@ -35,6 +35,10 @@ def observed_risk(
     This is Aalen-Johansen, which without competing events is one minus Kaplan-Meier. It is NaN for
     a group in which nobody was followed to the horizon.
     """
+    # Those followed past the horizon only fill the risk sets, so one column can stand for them.
+    if late := int((follow_up.time[rows] > horizon).all(axis=0).sum()):
+        rows, together = rows[:, late - 1 :], weights[:, :, :late].sum(axis=2, keepdims=True)
+        weights = np.concatenate([together, weights[:, :, late:]], axis=2)
     time = follow_up.time[rows][:, None]
     event = follow_up.event[rows][:, None] & (time <= horizon)
     if follow_up.competing.any():
@@ -50,6 +54,6 @@ def net_benefit(
     """(b, thresholds): true less weighted false positives per patient, at risks (b, m)."""
     positive = risks[:, None] >= thresholds[:, None]
     share = positive.mean(axis=2)
-    risk = observed_risk(follow_up, rows, positive.astype(float), horizon)
+    risk = observed_risk(follow_up, rows, positive, horizon)
     benefit = np.where(share > 0, share * (risk - (1 - risk) * thresholds / (1 - thresholds)), 0)
     return np.where(np.isnan(risks).any(axis=1, keepdims=True), np.nan, benefit)

@@ -56,10 +56,10 @@ class Likelihood:
 
     def _risk_set_sums(self, values: np.ndarray) -> np.ndarray:
         """(b, p, n) to (b, p, e), less Efron's share of the tied events."""
-        sums = leading_sums(values)
-        at_risk = sums.take(self.follow_up.at_risk, axis=2)
-        outliving = sums.take(self.follow_up.outliving, axis=2)
-        return at_risk - self.gone[:, None] * (at_risk - outliving)
+        starts, at_risk_runs, outliving_runs = self.follow_up.runs
+        sums = leading_sums(np.add.reduceat(values, starts, axis=2))
+        at_risk = sums.take(at_risk_runs, axis=2)
+        return at_risk - self.gone[:, None] * (at_risk - sums.take(outliving_runs, axis=2))
 
     def _expected(self, events: np.ndarray) -> np.ndarray:
         follow_up = self.follow_up

@@ -23,7 +23,8 @@ def permutation_p_value(
 ) -> float:
     """For `baseline` (p, n), its fitted `scores` (n,) and `features` (k, n).
 
-    The statistic is the sum over features of the squared, baseline-adjusted score.
+    The statistic is the sum over features of the squared, baseline-adjusted score, each divided by
+    its variance under permutation.
     """
     size = len(follow_up)
     strata = baseline_strata(baseline, scores)
@@ -34,24 +35,21 @@ def permutation_p_value(
     directions = directions[lengths > 1e-8]
     adjusted = _centred(_unit(features), strata)
     adjusted -= adjusted @ directions.T @ directions
-    adjusted = adjusted[np.linalg.norm(adjusted, axis=1) > 1e-8]
     residuals -= residuals @ directions.T @ directions
-    squares = adjusted**2
+    spread = np.bincount(strata, residuals**2) / np.maximum(np.bincount(strata) - 1, 1)
+    variances = adjusted**2 @ spread[strata]
+    adjusted = adjusted[variances > 1e-16] / np.sqrt(variances[variances > 1e-16, None])
+    order, edges = np.argsort(strata, kind="stable"), np.cumsum(np.bincount(strata))[:-1]
+    residuals, adjusted, directions = residuals[order], adjusted[:, order], directions[:, order]
 
     def statistic(shuffled: np.ndarray) -> np.ndarray:
-        if len(directions):
-            shuffled = shuffled - shuffled @ directions.T @ directions
-        # Each score is divided by its own robust variance. That keeps one patient from deciding
-        # a rare cluster, and the level right when fractions go with the length of follow-up.
-        variances = np.maximum(shuffled**2 @ squares.T, 1e-300)
-        return ((shuffled @ adjusted.T) ** 2 / variances).sum(axis=1)
+        # Shuffled residuals are no longer free of the baseline; only the part that is may count.
+        free = residuals @ residuals - np.square(shuffled @ directions.T).sum(axis=1)
+        return np.square(shuffled @ adjusted.T).sum(axis=1) / np.maximum(free, 1e-300)
 
     observed = statistic(residuals[None])[0]
     rng = np.random.default_rng(seed)
     as_large, at_once = 0, max(_VALUES_AT_ONCE // size, 1)
-    order = np.argsort(strata, kind="stable")
-    residuals, adjusted, squares = residuals[order], adjusted[:, order], squares[:, order]
-    directions, edges = directions[:, order], np.cumsum(np.bincount(strata))[:-1]
     for done in range(0, permutations, at_once):
         # Moving residuals among patients is the same as moving whole rows of features.
         shuffled = np.tile(residuals, (min(at_once, permutations - done), 1))
@@ -62,7 +60,7 @@ def permutation_p_value(
 
 
 def baseline_strata(baseline: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """(n,) from 0: patients with equal baselines or, if those are too few, with nearly equal risk."""
+    """(n,) from 0: patients with equal baselines or, if too few are, with nearly equal risk."""
     size = len(scores)
     patterns, strata = np.unique(baseline, axis=1, return_inverse=True)
     if patterns.shape[1] <= max(size // 5, 5):

@@ -15,12 +15,13 @@ from histo_platform.survival.calibration import tally_risks
 from histo_platform.survival.cox import Penalty, log_hazards, solve, standardise
 from histo_platform.survival.follow_up import FollowUp
 from histo_platform.survival.incidence import net_benefit
+from histo_platform.survival.likelihood import Likelihood
 from histo_platform.survival.score_tests import adjusted_scores, strongest
 
 MODELS = ("baseline", "selected", "ridge")
 THRESHOLDS = np.concatenate([np.arange(1, 30), np.arange(30, 100, 5)]) / 100
 
-_VALUES_AT_ONCE = 750_000
+_VALUES_AT_ONCE = 1_500_000
 _MAX_THREADS = 4
 
 
@@ -101,7 +102,9 @@ def fit_models(
     follow_up, p = comparison.follow_up, len(comparison.baseline)
     x = standardise(comparison.columns, train)[0]
     baseline = solve(x[:, :p], follow_up, train, comparison.penalty("baseline"))
-    z = adjusted_scores(x, follow_up, train, baseline)
+    at_baseline = Likelihood(follow_up, train, log_hazards(x[:, :p], baseline) * train)
+    information = at_baseline.information(x)
+    z = adjusted_scores(at_baseline.gradient(x), information, p)
     if comparison.fixed is None:
         chosen = strongest(z, comparison.n_selected)
     else:
@@ -109,7 +112,7 @@ def fit_models(
     few = np.concatenate([x[:, :p], x[np.arange(len(x))[:, None], p + chosen]], axis=1)
     start = np.pad(baseline, ((0, 0), (0, chosen.shape[1])))
     selected = solve(few, follow_up, train, comparison.penalty("selected"), start)
-    ridge = solve(x, follow_up, train, comparison.penalty("ridge"), ridge_start)
+    ridge = solve(x, follow_up, train, comparison.penalty("ridge"), ridge_start, information)
     scores = [log_hazards(x[:, :p], baseline), log_hazards(few, selected), log_hazards(x, ridge)]
     return Fitted(np.stack(scores), chosen, z, ridge)
 

@@ -3,23 +3,17 @@
 import numpy as np
 from scipy.special import chdtrc
 
-from histo_platform.survival.cox import log_hazards
 from histo_platform.survival.follow_up import FollowUp
 from histo_platform.survival.incidence import ratio, survival_after
 from histo_platform.survival.likelihood import Likelihood
 
 
-def adjusted_scores(
-    x: np.ndarray, follow_up: FollowUp, train: np.ndarray, baseline: np.ndarray
-) -> np.ndarray:
+def adjusted_scores(gradient: np.ndarray, information: np.ndarray, p: int) -> np.ndarray:
     """(b, features): the z statistic for adding each feature alone to the fitted baseline.
 
-    x (b, p + features, n) is standardised, and `baseline` (b, p) are its first columns'
-    coefficients. A feature that the baseline already determines scores 0.
+    The derivatives are those of the baseline's p standardised columns and then the features', at
+    the baseline's fit. A feature that the baseline already determines scores 0.
     """
-    p = baseline.shape[1]
-    likelihood = Likelihood(follow_up, train, log_hazards(x[:, :p], baseline) * train)
-    gradient, information = likelihood.gradient(x), likelihood.information(x)
     shared = information[:, :p, p:]
     explained = np.linalg.solve(information[:, :p, :p] + 1e-9 * np.eye(p), shared)
     score = gradient[:, p:] - (gradient[:, None, :p] @ explained)[:, 0]

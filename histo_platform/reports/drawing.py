@@ -1,0 +1,99 @@
+"""What all figures share: their style, their layout and how they are saved."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+BLUE, ORANGE, GREEN, SKY, AMBER = "#0072b2", "#d55e00", "#009e73", "#56b4e9", "#e69f00"
+GREY, INK = "#8a8f98", "#30343b"
+
+_STYLE = {
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.titley": 1.0,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "lines.linewidth": 1.6,
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "histo-platform",
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    svg: bytes
+    png: bytes
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+        # An SVG keeps its text as text, so the reader's own fonts supply such letters.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        yield
+
+
+def panels(
+    rows: int, columns: int, height: float = 2.5, left: float = 0.75, below: float = 0.6
+) -> tuple[Figure, np.ndarray]:
+    """A grid of axes, with margins in inches. They are fixed, as finding them takes seconds."""
+    width, above, right = 3.7, 0.4, 0.2
+    figure = Figure(figsize=(width * columns, (height + above + below) * rows))
+    wide, high = figure.get_size_inches()
+    axes = figure.subplots(
+        rows,
+        columns,
+        squeeze=False,
+        gridspec_kw={
+            "left": left / wide,
+            "right": 1 - right / wide,
+            "bottom": below / high,
+            "top": 1 - above / high,
+            "wspace": (left + right) / (width - left - right),
+            "hspace": (above + below) / height,
+        },
+    )
+    for panel in axes.flat:
+        panel.locator_params(nbins=5)
+    return figure, axes
+
+
+def side_by_side(count: int, **margins: float) -> tuple[Figure, list[Axes]]:
+    """`count` panels, three to a row."""
+    figure, axes = panels(-(-count // 3), min(count, 3), **margins)
+    for unused in axes.flat[count:]:
+        unused.remove()
+    return figure, list(axes.flat[:count])
+
+
+def say_undefined(axes: Axes, why: str) -> None:
+    axes.text(0.5, 0.5, why, ha="center", va="center", color=INK, transform=axes.transAxes)
+    axes.set(xticks=[], yticks=[])
+
+
+def shortened(text: str, length: int = 24) -> str:
+    printable = "".join(letter if letter.isprintable() else " " for letter in text)
+    return printable if len(text) <= length else printable[: length - 1] + "…"
+
+
+def save(figure: Figure, synthetic: bool) -> Picture:
+    if synthetic:  # A figure travels without its page.
+        figure.text(0.998, 0.998, "SYNTHETIC DATA", ha="right", va="top", size=7, color=ORANGE)
+    svg, png = io.BytesIO(), io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(png, format="png", dpi=80)
+    return Picture(svg.getvalue(), png.getvalue())

@@ -1,0 +1,82 @@
+"""The methods paragraph, from the settings that were really used."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from histo_platform.reports.verdicts import Tables, baseline_title, rows_of
+from histo_platform.settings.survival import SurvivalSettings
+from histo_platform.settings.tiles import TileSettings
+from histo_platform.survival.validation import BOOTSTRAPS
+
+
+@dataclass(frozen=True)
+class Methods:
+    encoder: str
+    tiles: TileSettings
+    k: int
+    fit_cohorts: Sequence[str]
+    version: str
+    survival: SurvivalSettings
+
+
+def methods_paragraph(methods: Methods, tables: Tables) -> str:
+    tiles = methods.tiles
+    sentences = [
+        f"Slides were cut into tiles of {tiles.size} pixels at {tiles.mpp:g} µm per pixel, with "
+        f"{tiles.overlap:.0%} overlap and at least {tiles.min_tissue:.0%} tissue, and embedded "
+        f"with {methods.encoder}. Mini-batch k-means (k = {methods.k}) was fitted, without "
+        f"outcomes, on normalised embeddings from {', '.join(methods.fit_cohorts)}. Each patient "
+        "was described by the fraction of their tiles, pooled over slides, in each cluster."
+    ]
+    if rows_of(tables, "survival_summary"):
+        sentences += _comparison(methods.survival, tables)
+    if risks := rows_of(tables, "patient_risks"):
+        sentences.append(
+            f"Models fitted on all of {risks[0]['model_cohort']} were applied to this cohort "
+            "without refitting, using the same centroids."
+        )
+    if rows_of(tables, "survival_validation"):
+        sentences.append(f"Their concordance limits are from {BOOTSTRAPS:,} bootstrap resamples.")
+    return " ".join([*sentences, f"The analysis used histo-platform {methods.version}."])
+
+
+def _comparison(settings: SurvivalSettings, tables: Tables) -> list[str]:
+    summary = rows_of(tables, "survival_summary")
+    baselines = [row["baseline"] for row in summary]
+    competing = any(row["competing_events"] for row in summary)
+    choice = rows_of(tables, "survival_selection", baseline=baselines[0])
+    count = sum(row["in_model"] for row in choice)
+    selected = (
+        f"the fractions of clusters {', '.join(settings.named_clusters)}, named in the settings"
+        if settings.named_clusters
+        else f"the {count} of {len(choice)} fractions with the largest baseline-adjusted score "
+        "statistics, chosen inside each training split"
+    )
+    ridge = f"all {len(choice)} fractions under a ridge penalty of {settings.ridge:g}"
+    main, other = (selected, ridge) if settings.model == "selected" else (ridge, selected)
+    sentences = [
+        f"{'Cause-specific ' * competing}Cox proportional hazards models (standardised covariates, "
+        f"Efron's ties, penalizer {settings.penalizer:g}, L1 ratio {settings.l1_ratio:g}) were "
+        f"fitted on {', '.join(map(baseline_title, baselines))}, alone and with {main}. A "
+        f"secondary model used {other}. Only complete cases were analysed.",
+        f"Models were compared on {settings.splits:,} random splits, stratified by event, that "
+        f"each held out {settings.test_share:.0%} of the patients (seed {settings.seed}): by "
+        "Harrell's concordance, by the cumulative/dynamic AUC with inverse probability of "
+        f"censoring weights at 1 to {settings.auc_years} years, and by net benefit and "
+        f"calibration at {settings.horizon_years:g} years, wherever follow-up defined them.",
+        "Each p-value compares the sum of the clusters' squared, baseline-adjusted scores with "
+        f"{settings.permutations:,} permutations of patients within baseline strata, and is not "
+        "corrected for the number of baselines. Proportional hazards were checked with Grambsch "
+        "and Therneau's score test.",
+    ]
+    if competing:
+        sentences.append(
+            "Competing events were censored in the fits, concordance and AUC. Observed risks are "
+            "Aalen-Johansen estimates, and predicted risks assume one competing hazard for all."
+        )
+    if "mskcc_s" in baselines:
+        sentences.append(
+            "Unless the clinical table supplied it, MSKCC-S was computed from MSKCC's "
+            "coefficients of 2 June 2022."
+        )
+    return sentences

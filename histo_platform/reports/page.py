@@ -1,0 +1,145 @@
+"""A cohort's survival report: one self-contained page, with its figures beside it as SVG."""
+
+import base64
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from histo_platform.reports import drawing, verdicts
+from histo_platform.reports.cohort_figures import curves_figure, forest_figure
+from histo_platform.reports.methods import Methods, methods_paragraph
+from histo_platform.reports.performance_figures import calibration_figure, comparison_figure
+from histo_platform.reports.verdicts import Row, Tables, rows_of
+
+__all__ = ["Methods", "Report", "write_report"]
+
+FIGURES = (
+    *("comparison", "calibration", "kaplan_meier", "cumulative_incidence", "forest"),
+    "validation_calibration",
+)
+MAX_GALLERIES = 18
+MAX_TILES = 16
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    sentences: list[str]
+    figures: dict[str, bytes]
+    """A PNG of each figure, by the name of its SVG."""
+
+
+def write_report(
+    folder: Path,
+    cohort: str,
+    tables: Tables,
+    notes: Sequence[str],
+    methods: Methods,
+    sample_tiles: Callable[[str], list[bytes]],
+    synthetic: bool = False,
+) -> Report:
+    """`sample_tiles` gives JPEGs of a cluster, by its name."""
+    with drawing.house_style():
+        pictures = {name: drawing.save(figure, synthetic) for name, figure in _figures(tables)}
+    sentences = verdicts.opening_sentences(tables)
+    summary = rows_of(tables, "survival_summary")
+    page = _template().render(
+        cohort=cohort,
+        synthetic=synthetic,
+        sentences=sentences,
+        notes=notes,
+        summary=summary,
+        rows=lambda name, **equal: rows_of(tables, name, **equal),
+        excluded=lambda name: _exclusions(rows_of(tables, name)),
+        pictures=pictures,
+        galleries=_galleries(tables, sample_tiles),
+        methods=methods_paragraph(methods, tables),
+        settings=methods.survival,
+        tile_microns=methods.tiles.size * methods.tiles.mpp,
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in FIGURES:
+        if name in pictures:
+            _replace(folder / f"{name}.svg", pictures[name].svg)
+        else:
+            (folder / f"{name}.svg").unlink(missing_ok=True)
+    _replace(folder / "index.html", page.encode())
+    return Report(folder / "index.html", sentences, {n: p.png for n, p in pictures.items()})
+
+
+def _figures(tables: Tables) -> Iterator[tuple[str, Figure]]:
+    if summary := rows_of(tables, "survival_summary"):
+        yield "comparison", comparison_figure(tables)
+        if rows_of(tables, "survival_calibration"):
+            yield "calibration", calibration_figure(tables, "survival_calibration", summary)
+        yield "kaplan_meier", curves_figure(tables)
+        if any(row["competing_events"] for row in summary):
+            yield "cumulative_incidence", curves_figure(tables, incidence=True)
+        yield "forest", forest_figure(tables)
+    if rows_of(tables, name := "validation_calibration"):
+        yield name, calibration_figure(tables, name, rows_of(tables, "survival_validation"))
+
+
+def _exclusions(rows: list[Row]) -> dict[str, dict[str, list[str]]]:
+    """Patients by baseline, and then by reason."""
+    grouped: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        grouped[row["baseline"]][row["reason"]].append(row["patient_id"])
+    return dict(grouped)
+
+
+def _galleries(tables: Tables, sample_tiles: Callable[[str], list[bytes]]) -> list[dict[str, Any]]:
+    """The clusters in any baseline's selected model, the most often chosen first."""
+    by_cluster = defaultdict(list)
+    for row in rows_of(tables, "survival_selection"):
+        by_cluster[row["cluster"]].append(row)
+    chosen = [rows for rows in by_cluster.values() if any(row["in_model"] for row in rows)]
+    chosen.sort(key=lambda rows: -sum(row["frequency"] for row in rows))
+    return [
+        {
+            "cluster": rows[0]["cluster"],
+            "baselines": rows,
+            "z": max((row["z"] for row in rows if row["in_model"]), key=abs),
+            "tiles": sample_tiles(rows[0]["cluster"])[:MAX_TILES],
+        }
+        for rows in chosen[:MAX_GALLERIES]
+    ]
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": _number,
+        "p": lambda value: "\N{EN DASH}" if value is None else verdicts.p_text(value),
+        "baseline": lambda name: verdicts.capitalised(verdicts.baseline_title(name)),
+        "capitalised": verdicts.capitalised,
+        "cautions": verdicts.cautions,
+        "with_limits": verdicts.with_limits,
+        "base64": lambda content: base64.b64encode(content).decode(),
+    }
+    return environment.get_template("survival.html")
+
+
+def _number(value: float | None, style: str = ".3f") -> str:
+    if value is None:
+        return "\N{EN DASH}"
+    return f"{value:.1e}" if isinstance(value, float) and abs(value) >= 1e5 else f"{value:{style}}"
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """A reader never sees half a file."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_bytes(content)
+    draft.replace(path)

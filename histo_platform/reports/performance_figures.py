@@ -1,0 +1,118 @@
+"""Figures of how well the models predict for patients that they were not fitted on."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from histo_platform.reports import drawing
+from histo_platform.reports.drawing import BLUE, GREEN, GREY, INK, ORANGE
+from histo_platform.reports.verdicts import Row, Tables, baseline_title, capitalised, rows_of
+
+_LINES = {
+    "baseline": ("Baseline alone", INK),
+    "selected": ("With selected clusters", BLUE),
+    "ridge": ("With all clusters (ridge)", GREEN),
+    "treat_all": ("Treat all", GREY),
+}
+
+
+def panel_title(baseline: str) -> str:
+    return drawing.shortened(capitalised(baseline_title(baseline)), 30)
+
+
+def comparison_figure(tables: Tables) -> Figure:
+    """A row for each baseline: paired concordance, time-dependent AUC and net benefit."""
+    summary = rows_of(tables, "survival_summary")
+    figure, grid = drawing.panels(len(summary), 3)
+    for row, (left, centre, right) in zip(summary, grid, strict=True):
+        _paired_concordance(left, row, tables)
+        _auc(centre, row, tables)
+        _net_benefit(right, row, tables)
+    return figure
+
+
+def calibration_figure(tables: Tables, table: str, summary: list[Row]) -> Figure:
+    figure, panels = drawing.side_by_side(len(summary))
+    for row, axes in zip(summary, panels, strict=True):
+        horizon = f"by {row['horizon_years']:g} years"
+        axes.set(title=panel_title(row["baseline"]))
+        axes.set(xlabel=f"Predicted risk {horizon}", ylabel=f"Observed risk {horizon}")
+        top = 0.0
+        for model in ("baseline", row["model"]):
+            groups = rows_of(tables, table, baseline=row["baseline"], model=model)
+            predicted, observed, low, high = (
+                np.array([g[name] for g in groups if g["observed"] is not None], dtype=float)
+                for name in ("predicted", "observed", "low", "high")
+            )
+            label, colour = _LINES[model]
+            axes.plot(predicted, observed, "o-", color=colour, label=label, ms=4, lw=1)
+            axes.vlines(predicted, low, high, color=colour, lw=1, alpha=0.5)
+            top = np.nanmax([top, *predicted, *observed, *high])
+        if not top:
+            drawing.say_undefined(axes, "Undefined at this horizon")
+            continue
+        limits = (-0.02 * top, min(1.25 * top, 1.02))
+        axes.plot(limits, limits, ":", color=GREY, lw=1)
+        axes.set(xlim=limits, ylim=limits)
+        axes.legend(loc="upper left")
+    return figure
+
+
+def _paired_concordance(axes: Axes, row: Row, tables: Tables) -> None:
+    splits = tables["survival_splits"].filter(baseline=row["baseline"]).head(2000)
+    alone, joined = splits.select("c_baseline", "c_augmented").drop_nulls().to_numpy().T
+    gains = joined - alone
+    for shown, colour, label in (
+        (gains > 1e-12, BLUE, f"Better in {row['wins'] / row['splits']:.1%}"),
+        (abs(gains) <= 1e-12, GREY, f"Tied in {row['ties'] / row['splits']:.1%}"),
+        (gains < -1e-12, ORANGE, f"Worse in {row['losses'] / row['splits']:.1%}"),
+    ):
+        if shown.any():
+            style = {"ms": 3, "mew": 0, "alpha": 0.45, "color": colour, "label": label}
+            axes.plot(alone[shown], joined[shown], "o", **style)  # type: ignore[arg-type]
+    limits = min(alone.min(), joined.min()) - 0.03, max(alone.max(), joined.max()) + 0.03
+    axes.plot(limits, limits, ":", color=GREY, lw=1)
+    axes.set(xlim=limits, ylim=limits, title=panel_title(row["baseline"]))
+    axes.set(xlabel="Concordance, baseline alone", ylabel="Concordance, with clusters")
+    axes.legend(loc="lower right", markerscale=2, handletextpad=0, borderaxespad=0)
+
+
+def _auc(axes: Axes, row: Row, tables: Tables) -> None:
+    axes.set(xlabel="Years", ylabel="Time-dependent AUC")
+    if _mean_curves(axes, row, tables, "survival_auc", "time_years", "auc"):
+        axes.axhline(0.5, ls=":", color=GREY, lw=1)
+        low, high = axes.get_ylim()
+        axes.set(xlim=(0, None), ylim=(low - 0.3 * (high - low), min(high, 1.01)))
+        axes.legend(loc="lower right", borderaxespad=0)
+
+
+def _net_benefit(axes: Axes, row: Row, tables: Tables) -> None:
+    axes.set(xlabel="Risk threshold", ylabel=f"Net benefit at {row['horizon_years']:g} years")
+    if _mean_curves(axes, row, tables, "survival_net_benefit", "threshold", "net_benefit"):
+        top = max(axes.dataLim.ymax, 0.01)
+        axes.axhline(0, ls=":", color=GREY, lw=1, label="Treat none")
+        # Thresholds far above the cohort's risk would be nobody's choice.
+        axes.set(xlim=(0, min(max(3 * top, 0.3), axes.dataLim.xmax)), ylim=(-0.2 * top, 1.4 * top))
+        axes.legend(handles=axes.lines[-2:], loc="upper right", borderaxespad=0)
+
+
+def _mean_curves(axes: Axes, row: Row, tables: Tables, table: str, x: str, y: str) -> bool:
+    """Draws the points that at least half of the splits define; says so if there are none."""
+    drawn = False
+    for model, (label, colour) in _LINES.items():
+        points = rows_of(tables, table, baseline=row["baseline"], model=model)
+        values = [p[y] if 2 * p["splits"] >= row["splits"] else None for p in points]
+        if any(value is not None for value in values):
+            drawn, main = True, model in ("baseline", row["model"])
+            axes.plot(
+                [point[x] for point in points],
+                np.array(values, dtype=float),
+                ("o" if y == "auc" else "") + ("-" if main else "--"),
+                color=colour,
+                label=label,
+                lw=1.6 if main else 1,
+                ms=2,
+            )
+    if not drawn:
+        drawing.say_undefined(axes, "Undefined: too few events,\nor too short a follow-up")
+    return drawn
