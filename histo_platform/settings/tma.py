@@ -29,10 +29,10 @@ class ArraySettings(Section):
 
 
 class TmaSlideSettings(ArraySettings):
-    missing_rows: list[str | int] = Field(default_factory=list)
-    """Rows of the sheet that have no core left on this slide."""
-    missing_columns: list[str | int] = Field(default_factory=list)
-    """Columns of the sheet that have no core left on this slide."""
+    missing_rows: list[str | int] | None = None
+    """All the rows of the sheet that have no core left on this slide; `[]` if there are none."""
+    missing_columns: list[str | int] | None = None
+    """All the columns of the sheet that have no core left on this slide."""
 
 
 class TmaSettings(ArraySettings):

@@ -13,7 +13,7 @@ import numpy as np
 
 # Lengths are in core radii, and amounts of tissue in shares of a core's area.
 LEAST_TISSUE = 0.15
-WHOLE_TISSUE = 0.4
+WHOLE_TISSUE = 0.35
 REACH = 1.25
 CLOSEST_CENTRES = 1.6
 WORKING_RADIUS_PX = 14
@@ -121,26 +121,42 @@ def _depth(mask: np.ndarray) -> np.ndarray:
 def _common_radius(mask: np.ndarray) -> float:
     """The radius shared by the round pieces that hold the most tissue; 0 if nothing is round."""
     best_support, best_radius = 0.0, 0.0
-    for pieces, eroded_px in _regroupings(mask):
-        radii = _round_radii(pieces) + eroded_px
+    for radii, trust in _measured_radii(mask):
         for radius in np.unique(radii.round()):
             alike = radii[np.abs(radii - radius) <= 0.15 * radius]
             # A few large blobs, such as whole sectors, must not outvote many cores.
-            support = float(np.sum(alike**2)) * min(len(alike) / 12, 1) ** 2
+            support = trust * float(np.sum(alike**2)) * min(len(alike) / 12, 1) ** 2
             if support > best_support:
                 best_support, best_radius = support, float(np.median(alike))
     return best_radius
 
 
-def _regroupings(mask: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-    """The mask as it is, grown to join fragments, and eroded to part cores that touch."""
-    yield mask, 0
+def _measured_radii(mask: np.ndarray) -> Iterator[tuple[np.ndarray, float]]:
+    """Radii measured in several ways, each with how far it is to be trusted."""
     outside = _depth(1 - mask)
-    for step_px in (1, 2, 4, 8):
-        yield (outside <= step_px).astype(np.uint8), -step_px
-    inside = _depth((outside <= 2).astype(np.uint8))
-    for step_px in (2, 4, 8, 16, 32):
-        yield (inside > step_px + 2).astype(np.uint8), step_px
+    # Growing the tissue joins the fragments of a core.
+    for grown_px in (0, 1, 2, 4, 8):
+        yield _round_radii((outside <= grown_px).astype(np.uint8)) - grown_px, 1.0
+    # Cores that touch have no outlines of their own. But discs fit into any tissue at all.
+    yield _inscribed_radii((outside <= 1).astype(np.uint8)) - 1, 0.3
+
+
+def _inscribed_radii(mask: np.ndarray) -> np.ndarray:
+    depth = _depth(np.pad(mask, 1))
+    free = np.ones(depth.shape, np.uint8)
+    radii = []
+    for x, y in _peaks(depth, SMALLEST_RADIUS_PX + 1, SMALLEST_RADIUS_PX):
+        if free[y, x]:
+            radii.append(depth[y, x])
+            cv2.circle(free, (x, y), round(CLOSEST_CENTRES * float(depth[y, x])), 0, cv2.FILLED)
+    return np.array(radii)
+
+
+def _peaks(heights: np.ndarray, least: float, apart_px: float) -> list[tuple[int, int]]:
+    """The x and y of local maxima, highest first."""
+    y, x = np.nonzero((heights >= least) & (heights >= cv2.dilate(heights, _disc(apart_px))))
+    order = np.argsort(-heights[y, x], kind="stable")
+    return list(zip(x[order].tolist(), y[order].tolist(), strict=True))
 
 
 def _round_radii(mask: np.ndarray) -> np.ndarray:
@@ -173,10 +189,7 @@ def _lay_discs(mask: np.ndarray, radius: float) -> np.ndarray:
     centres = []
     for least_fit in (0.8, 0.65, 0.5, 0.4, 0.3, 0.2, LEAST_TISSUE):
         fit = cv2.filter2D(unclaimed, cv2.CV_32F, kernel, borderType=cv2.BORDER_CONSTANT)
-        peaks = (fit >= least_fit) & (fit >= cv2.dilate(fit, _disc(radius / 3)))
-        rows, columns = np.nonzero(peaks)
-        for peak in np.argsort(-fit[rows, columns], kind="stable"):
-            centre = int(columns[peak]), int(rows[peak])
+        for centre in _peaks(fit, least_fit, radius / 3):
             if free[centre[::-1]]:
                 centres.append(centre)
                 cv2.circle(free, centre, round(CLOSEST_CENTRES * radius), 0, cv2.FILLED)

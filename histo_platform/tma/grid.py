@@ -6,6 +6,7 @@ without assuming anything about the width of a gap, be it between sectors or of 
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -15,6 +16,7 @@ from histo_platform.tma.cores import Cores
 # In pitches, the distance between the centres of neighbouring cores.
 STEP_TOLERANCE = 0.25
 LINE_TOLERANCE = 0.33
+NEIGHBOUR_TOLERANCE = 0.42
 FEWEST_CORES = 3
 
 
@@ -50,35 +52,33 @@ def fit_grid(cores: Cores) -> Grid:
         return Grid(nothing, nothing, 0.0)
 
     points = cores.x + 1j * cores.y
-    starts, ends = _nearby_pairs(points, whole)
-    tilt = _tilt((points[ends] - points[starts])[:, 0])
+    nearby = _nearby(points, whole)
+    tilt = _tilt((points[nearby[:, 0]] - points)[whole])
     points = (points - points[whole].mean()) * np.exp(-1j * tilt)
-    pitch_x, pitch_y = _pitches(points[ends] - points[starts])
+    pitch_x, pitch_y = _pitches((points[nearby] - points[:, None])[whole])
     rough = np.column_stack([points.real / pitch_x, points.imag / pitch_y])
 
-    steps = rough[ends] - rough[starts]
-    neighbours = (np.abs(steps.round()).sum(axis=-1) == 1) & (
-        np.abs(steps - steps.round()).max(axis=-1) < STEP_TOLERANCE
-    )
-    bends = _bends(rough, whole)
-    step_bends = (bends[ends] - bends[starts])[neighbours]
-    step_errors = (steps.round() - steps)[neighbours]
+    straight = _straightened(rough, whole, nearby)
     columns, rows = (
-        _straight_lines(rough[:, axis], whole, bends, step_bends, step_errors[:, axis])
+        _agreeing_with_neighbours(_gather(straight[:, axis], whole), rough[:, axis], nearby[:, :3])
         for axis in (0, 1)
     )
+    places = rows.of_core * len(columns) + columns.of_core
     on_grid = (rows.of_core >= 0) & (columns.of_core >= 0)
+    # Of two cores in one place, one has drifted there, and there is no telling which.
+    taken, takers = np.unique(places[on_grid & whole], return_counts=True)
+    on_grid &= ~np.isin(places, taken[takers > 1])
     return Grid(
         _occupied(rows, on_grid, whole), _occupied(columns, on_grid, whole), float(np.degrees(tilt))
     )
 
 
-def _nearby_pairs(points: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Indices (n, 1) of the whole cores, and (n, k) of those nearest to each, nearest first."""
+def _nearby(points: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """Indices (cores, k) of the whole cores nearest to each core, nearest first."""
     indices = np.flatnonzero(whole)
-    xy = np.column_stack([points.real, points.imag])[indices]
-    nearest = KDTree(xy).query(xy, k=min(13, len(xy)))[1][:, 1:]
-    return indices[:, None], indices[nearest]
+    xy = np.column_stack([points.real, points.imag])
+    nearest = indices[KDTree(xy[indices]).query(xy, k=min(15, len(indices)))[1]]
+    return np.where(whole[:, None], nearest[:, 1:], nearest[:, :-1])
 
 
 def _tilt(steps: np.ndarray) -> float:
@@ -101,37 +101,51 @@ def _pitches(steps: np.ndarray) -> tuple[float, float]:
         lengths = np.abs(along)[np.abs(aside) < 0.25 * guess]
         alike = lengths[np.abs(lengths / guess - 1) < STEP_TOLERANCE]
         pitches.append(float(np.median(alike) if len(alike) else guess))
-    return pitches[0], pitches[1]
+    # Twice the other pitch is as likely to be every second line lost, which must stay possible.
+    pitch_x, pitch_y = (pitch / max(int(pitch / min(pitches) + 0.4), 1) for pitch in pitches)
+    return pitch_x, pitch_y
 
 
-def _bends(rough: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """Polynomial terms (cores, terms) of the correction; more cores can bear more of them."""
-    degree = 1 if whole.sum() < 20 else 2 if whole.sum() < 50 else 3
-    x, y = (rough / np.maximum(np.quantile(np.abs(rough[whole]), 0.95, axis=0), 1)).T
-    return np.column_stack(
-        [x**power * y ** (d - power) for d in range(1, degree + 1) for power in range(d + 1)]
+def _terms(x: np.ndarray, y: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Polynomial terms (cores, terms), more for more cores, and which of them can bend a line.
+
+    Powers of `x` alone straighten no column, and could shrink a gap until a lost one vanished.
+    """
+    degree = 1 if whole.sum() < 12 else 2 if whole.sum() < 30 else 3
+    x, y = (values / max(np.quantile(np.abs(values[whole]), 0.95), 3) for values in (x, y))
+    powers = [(i, j) for i in range(degree + 1) for j in range(degree + 1 - i) if i or j]
+    return np.column_stack([x**i * y**j for i, j in powers]), np.array([j > 0 for _, j in powers])
+
+
+def _straightened(rough: np.ndarray, whole: np.ndarray, nearby: np.ndarray) -> np.ndarray:
+    """Places (cores, 2) in pitches, corrected so that steps between cores follow the axes."""
+    straight = rough.copy()
+    # Longer steps, which bridge gaps, can be recognised only once the short ones are straight.
+    for reach, axis in product((1.3, 1.3, 2.4, 3.5), (0, 1)):
+        steps = straight[nearby] - straight[:, None]
+        step, aside = steps[..., axis], np.abs(steps[..., 1 - axis])
+        along_line = (np.abs(step) < STEP_TOLERANCE) & (aside < reach)
+        to_next_line = np.maximum(np.abs(np.abs(step) - 1), aside) < STEP_TOLERANCE
+        known = (along_line | to_next_line) & whole[:, None]
+        errors = step.round() - (rough[nearby, axis] - rough[:, None, axis])
+        terms, bending = _terms(rough[:, axis], rough[:, 1 - axis], whole)
+        weights = _ridge((terms[nearby] - terms[:, None])[known], errors[known])
+        straight[:, axis] = rough[:, axis] + terms @ (weights * bending)
+    return straight
+
+
+def _agreeing_with_neighbours(lines: Lines, rough: np.ndarray, nearest: np.ndarray) -> Lines:
+    """A polynomial can drag a lone core onto any line, so its neighbours must have moved alike."""
+    moved = np.where(lines.of_core >= 0, lines.places[lines.of_core] - rough, np.inf)
+    with np.errstate(invalid="ignore"):
+        alike = np.abs(moved[nearest] - moved[:, None]) < NEIGHBOUR_TOLERANCE
+    return Lines(
+        lines.places, np.where(2 * alike.sum(axis=1) > nearest.shape[1], lines.of_core, -1)
     )
 
 
-def _straight_lines(
-    rough: np.ndarray,
-    whole: np.ndarray,
-    bends: np.ndarray,
-    step_bends: np.ndarray,
-    step_errors: np.ndarray,
-) -> Lines:
-    """Lines along one axis: corrected by the steps alone, then also by the lines found so far."""
-    lines = _gather(rough + bends @ _ridge(step_bends, step_errors), whole)
-    for _ in range(2):
-        members = [whole & (lines.of_core == line) for line in range(len(lines))]
-        terms = [step_bends, *(bends[m] - bends[m].mean(axis=0) for m in members)]
-        errors = [step_errors, *(rough[m].mean() - rough[m] for m in members)]
-        lines = _gather(rough + bends @ _ridge(np.vstack(terms), np.hstack(errors)), whole)
-    return lines
-
-
 def _ridge(terms: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    return np.linalg.solve(terms.T @ terms + 0.05 * np.eye(terms.shape[1]), terms.T @ errors)
+    return np.linalg.solve(terms.T @ terms + 0.2 * np.eye(terms.shape[1]), terms.T @ errors)
 
 
 def _gather(places: np.ndarray, whole: np.ndarray) -> Lines:

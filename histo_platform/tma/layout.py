@@ -40,7 +40,8 @@ def credit_cores(
 ) -> pl.DataFrame:
     """One row per core: core, sector, row, column, position, patient_id and kind.
 
-    `kind` is `patient`, `control`, or `unlisted` for a core or scrap that is not in the sheet.
+    `kind` is `patient`, `control`, `unlisted` (not in the sheet) or `scrap` (too little tissue to
+    tell from debris). Only the first has a patient.
     `slide_files` are the paths of all the cohort's slides. Raises SheetError rather than guess.
     """
     try:
@@ -82,12 +83,17 @@ def match_layout(
         )
     if not allowed:
         raise _disagreement(cores, grid, layout, "It fits in no orientation.")
+    allowed = [p for p in allowed if _loses_only_what_is_stated(p, cores, layout, filled, stated)]
+    if not allowed:
+        raise _disagreement(
+            cores, grid, layout, "More is lost than missing_rows and missing_columns state."
+        )
     best = allowed[0]
     if fault := _fault(best, cores, grid, layout, filled):
         raise _disagreement(cores, grid, layout, fault)
     if others := rivals(best, allowed, cores.whole, filled):
         raise _ambiguity([best, *others], cores, grid, layout, table)
-    return _credits(best, layout, filled)
+    return _credits(best, cores, layout, filled)
 
 
 def _expected(layout: Layout, stated: TmaSlideSettings) -> np.ndarray:
@@ -97,7 +103,7 @@ def _expected(layout: Layout, stated: TmaSlideSettings) -> np.ndarray:
         ("missing_rows", stated.missing_rows, layout.rows, filled),
         ("missing_columns", stated.missing_columns, layout.columns, filled.T),
     ):
-        for text in map(str, lost):
+        for text in map(str, lost or []):
             name = text if text in lines.names else line_label(text)
             if name not in lines.names:
                 raise SheetError(
@@ -105,6 +111,24 @@ def _expected(layout: Layout, stated: TmaSlideSettings) -> np.ndarray:
                 )
             view[lines.names.index(name)] = False
     return filled
+
+
+def _loses_only_what_is_stated(
+    placement: Placement, cores: Cores, layout: Layout, filled: np.ndarray, stated: TmaSlideSettings
+) -> bool:
+    if stated.missing_rows is None and stated.missing_columns is None:
+        return True
+    rows, columns = _lost_lines(placement, cores, layout)
+    more_rows = stated.missing_rows is not None and filled[rows].any()
+    return not (more_rows or (stated.missing_columns is not None and filled[:, columns].any()))
+
+
+def _lost_lines(placement: Placement, cores: Cores, layout: Layout) -> tuple[list[int], list[int]]:
+    """The rows and the columns of the sheet on which this placement has no whole core."""
+    return (
+        sorted(set(range(len(layout.rows))) - set(placement.row[cores.whole].tolist())),
+        sorted(set(range(len(layout.columns))) - set(placement.column[cores.whole].tolist())),
+    )
 
 
 def _checked_grid(
@@ -157,8 +181,8 @@ def _fault(
         np.bincount(lines.of_core[beyond]).max(initial=0) > max(len(across) / 2, 1)
         for lines, across in ((grid.rows, grid.columns), (grid.columns, grid.rows))
     )
-    # Cores that drifted off the grid are lost to their patients, but shift nobody else.
-    most = max(MOST_UNLISTED, len(cores) // 10)
+    # A few cores drift off any grid, but many mean that the grid itself is in doubt.
+    most = placement.beyond + max(3, np.count_nonzero(cores.whole) // 16)
     if lacks_a_line or placement.beyond > MOST_UNLISTED or unlisted.sum() > most:
         return (
             f"At best, {unlisted.sum()} cores have no place in it. Add them, as 'marker' if "
@@ -197,23 +221,21 @@ def _ambiguity(
             f"or for the whole cohort if all slides lie alike: {'; '.join(orientations)}."
         )
     losses = list(dict.fromkeys(_losses(placement, cores, layout) for placement in fitting))
+    remedy = "enter in the sheet any marker cores and gaps that it lacks"
+    if len(losses) > 1:
+        remedy += f", or state under {table} what is lost: {_some(losses, '; or ')}"
     return SheetError(
         f"The sheet's position is ambiguous. {sizes} With {orientations[0]}, it fits in "
-        f"{len(fitting)} places. Look at the overview, and enter any marker cores in the sheet, "
-        f"or state under {table} what is lost: {_some([loss for loss in losses if loss], '; or ')}."
+        f"{len(fitting)} places. Look at the overview, and {remedy}."
     )
 
 
 def _losses(placement: Placement, cores: Cores, layout: Layout) -> str:
-    """The settings that describe the lines on which this placement has no core."""
-    settings = []
-    for key, lines, used in (
-        ("missing_rows", layout.rows, placement.row[cores.whole]),
-        ("missing_columns", layout.columns, placement.column[cores.whole]),
-    ):
-        if lost := [name for index, name in enumerate(lines.names) if index not in used]:
-            settings.append(f"{key} = {_toml(lost)}")
-    return " and ".join(settings)
+    rows, columns = _lost_lines(placement, cores, layout)
+    return (
+        f"missing_rows = {_toml([layout.rows.names[i] for i in rows])} and "
+        f"missing_columns = {_toml([layout.columns.names[j] for j in columns])}"
+    )
 
 
 def _orientation(placement: Placement) -> str:
@@ -232,13 +254,19 @@ def _key(name: str) -> str:
     return name if name.isascii() and name.isidentifier() else _toml(name)
 
 
-def _credits(placement: Placement, layout: Layout, filled: np.ndarray) -> pl.DataFrame:
-    rows: list[tuple[int | str | None, ...]] = []
-    for core, (i, j) in enumerate(zip(placement.row, placement.column, strict=True)):
+def _credits(
+    placement: Placement, cores: Cores, layout: Layout, filled: np.ndarray
+) -> pl.DataFrame:
+    rows = []
+    for core, (i, j, whole) in enumerate(
+        zip(placement.row, placement.column, cores.whole, strict=True)
+    ):
+        row = {"core": core, "kind": "unlisted" if whole else "scrap"}
         if i >= 0 and filled[i, j]:
             at = layout.positions[i, j]
-            kind = "control" if at.patient_id is None else "patient"
-            rows.append((core, at.sector, at.row, at.column, at.name, at.patient_id, kind))
-        else:
-            rows.append((core, None, None, None, None, None, "unlisted"))
-    return pl.DataFrame(rows, schema=_SCHEMA, orient="row")
+            row |= {"sector": at.sector, "row": at.row, "column": at.column, "position": at.name}
+            if whole:
+                kind = "control" if at.patient_id is None else "patient"
+                row |= {"patient_id": at.patient_id, "kind": kind}
+        rows.append(row)
+    return pl.DataFrame(rows, schema=_SCHEMA)

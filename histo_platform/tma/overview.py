@@ -14,7 +14,7 @@ from histo_platform.tma.grid import fit_grid
 CORE_RADIUS_PX = 46
 SIDES_PX = (900, 5000)
 CAPTION_PX = 64
-COLOURS = {"patient": "#00753a", "control": "#0057c2", "unlisted": "#c74600", None: "#333333"}
+COLOURS = {"patient": "#00753a", "control": "#0057c2", "unlisted": "#c74600", "scrap": "#c74600"}
 GRID_COLOUR = "#7d8f9b"
 
 # Pillow's own font lacks accented letters.
@@ -38,7 +38,7 @@ def draw_cores(
     by_core = {} if credits is None else {row["core"]: row for row in credits.to_dicts()}
     for core, ((x, y), radius) in enumerate(zip(centres, radii, strict=True)):
         credit = by_core.get(core, {})
-        colour = COLOURS[credit.get("kind")]
+        colour = COLOURS[credit["kind"]] if credit else "#333333"
         box = (x - radius, y - radius, x + radius, y + radius)
         pen.ellipse(box, outline=colour, width=3 if cores.whole[core] else 1)
         if credit.get("position"):

@@ -7,6 +7,7 @@ cores are lost: at worst another fits as well, and then neither is chosen.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice, product
 from typing import get_args
 
@@ -17,7 +18,8 @@ from histo_platform.tma.grid import Grid, Lines
 from histo_platform.tma.positions import Layout, SheetLines
 
 MOST_UNLISTED = 6
-MOST_ALIGNMENTS = 400
+NEARLY_COMPLETE = 0.95
+MOST_ALIGNMENTS = 2000
 MOST_PLACEMENTS = 20_000
 # In pitches: how far a distance may be from the sheet's, and the least that a gap adds to it.
 DISTANCE_TOLERANCE = 0.35
@@ -58,11 +60,16 @@ def placements(
     """All eight orientations at every shift, those with the fewest conflicts first."""
     counted = whole & grid.on_grid
     found: list[Placement] = []
+
+    @cache
+    def aligned(of_rows: bool, backwards: bool, to_rows: bool) -> list[tuple[np.ndarray, int]]:
+        lines = grid.rows if of_rows else grid.columns
+        return _alignments(lines, backwards, counted, layout.rows if to_rows else layout.columns)
+
     for corner, direction in product(get_args(Corner), get_args(Direction)):
-        axes = [(grid.rows, "bottom" in corner), (grid.columns, "right" in corner)]
+        axes = [(True, "bottom" in corner), (False, "right" in corner)]
         along_rows, along_columns = axes if direction == "across" else axes[::-1]
-        rows = _alignments(*along_rows, counted, layout.rows)
-        columns = _alignments(*along_columns, counted, layout.columns)
+        rows, columns = aligned(*along_rows, True), aligned(*along_columns, False)
         if len(found) + len(rows) * len(columns) > MOST_PLACEMENTS:
             raise TooManyPlacementsError
         for (row, odd_rows), (column, odd_columns) in product(rows, columns):
@@ -85,18 +92,19 @@ def rivals(
     best: Placement, others: list[Placement], whole: np.ndarray, filled: np.ndarray
 ) -> list[Placement]:
     """The placements that put some core elsewhere than `best` does, and are not ruled out."""
-    # A sheet that leaves out one core may leave out another, so one conflict is not enough.
-    margin = 2 if best.beyond else 1
+    # A sheet that leaves out one thing may leave out another, so one conflict is not enough.
+    enough = best.conflicts + (2 if best.conflicts else 1)
+    # Labs leave a marker's cell blank. Where cores fall off, one empty corner may just be a loss.
+    complete = np.count_nonzero(whole & best.placed) >= NEARLY_COMPLETE * filled.sum()
+    blanks_excused = int(np.count_nonzero(~filled) == 1 and not complete)
     stragglers = _stragglers(best, whole, filled)
-    return [
-        other
-        for other in others
-        if other.conflicts - np.count_nonzero(stragglers & ~other.placed) < best.conflicts + margin
-        and (
-            np.any(best.placed & other.placed & (other.row != best.row))
-            or np.any(best.placed & other.placed & (other.column != best.column))
-        )
-    ]
+
+    def is_rival(other: Placement) -> bool:
+        excused = min(other.on_blanks, blanks_excused) + (stragglers & ~other.placed).sum()
+        moved = (other.row != best.row) | (other.column != best.column)
+        return other.conflicts - excused < enough and (moved & best.placed & other.placed).any()
+
+    return list(filter(is_rival, others))
 
 
 def _stragglers(placement: Placement, whole: np.ndarray, filled: np.ndarray) -> np.ndarray:
@@ -104,7 +112,8 @@ def _stragglers(placement: Placement, whole: np.ndarray, filled: np.ndarray) -> 
     counted = whole & placement.placed
     few = np.zeros_like(counted)
     for line, expected in ((placement.row, filled.sum(1)), (placement.column, filled.sum(0))):
-        few |= (2 * np.bincount(line[counted], minlength=len(expected)) <= expected)[line]
+        found = np.bincount(line[counted], minlength=len(expected))
+        few |= ((found < expected) & (found <= np.maximum(0.4 * expected, 1)))[line]
     return few & counted
 
 

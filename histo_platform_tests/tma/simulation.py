@@ -20,13 +20,14 @@ PITCH_PX = 32
 # What each kind of array has; the numbers are upper bounds, drawn evenly from 0.
 TRUE_SHEETS = {
     "asymmetric": {"asymmetry": "strong"},
-    "one marker or blank corner": {"asymmetry": "weak"},
+    "one marker, or two blanks": {"asymmetry": "weak"},
     "symmetric, orientation stated": {"stated": True},
     "symmetric, nothing stated": {},
     "inner line lost, orientation stated": {"stated": True, "line": "inner"},
     "edge line lost, orientation stated": {"stated": True, "line": "edge"},
     "edge line lost, that stated too": {"stated": True, "line": "edge", "line_stated": True},
     "unlisted markers, orientation stated": {"stated": True, "extra": True},
+    "battered, orientation stated": {"stated": True, "line": "any", "loss": 0.45, "strain": 2},
     "battered": {"asymmetry": "any", "line": "any", "loss": 0.45, "strain": 2},
 }
 # Such a slide can look exactly like a true section of the same sheet, lying another way.
