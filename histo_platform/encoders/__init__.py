@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ def load_encoder(
     Raises:
         EncoderError: The model or its weights cannot be had, or do not fit each other.
     """
+    from histo_platform.encoders.weights import cache_home
+
+    # Torch's own choice is a temporary folder, which would mean compiling after every restart.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_home() / "histo-platform/compiled"))
     from histo_platform.encoders.encoder import Encoder
 
     return Encoder(name, weights, normalize, device, precision)

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from histo_platform.encoders.cpu import cpu_variants
+from histo_platform.encoders.cuda_ring import SLOTS
 from histo_platform.encoders.devices import choose_device
 from histo_platform.encoders.engine import Engine, Tiles, eager_forward, from_pixels, one_by_one
+from histo_platform.encoders.gpu import apple_variants, cuda_variants, repays_compiling
 from histo_platform.encoders.network import fit_to_tiles, load_network
 from histo_platform.encoders.normalization import Normalization, NormalizeSetting, parse_normalize
 from histo_platform.encoders.probe import first_faithful, probe_tiles
@@ -52,7 +54,8 @@ class Encoder:
         published = self.network.pretrained_cfg
         own = Normalization(tuple(published["mean"]), tuple(published["std"]))
         self.normalization = chosen if isinstance(chosen, Normalization) else own
-        self._engines: dict[tuple[int, int], Engine] = {}
+        self._engines: dict[tuple[int, int, bool], Engine] = {}
+        self._parameter_count = sum(tensor.numel() for tensor in self.network.parameters())
 
     def embed(self, tiles: np.ndarray) -> np.ndarray:
         """RGB uint8 (n, height, width, 3) -> float32 (n, dim). Tiles are not resized or cropped."""
@@ -84,13 +87,17 @@ class Encoder:
 
     def engine(self, height: int, width: int, expected_tiles: int = 0) -> Engine:
         """The fastest faithful way to embed tiles of this size; built on first use, then kept."""
-        if (height, width) not in self._engines:
-            engine = self._build_engine(height, width, expected_tiles)
+        compiled = self.device.startswith("cuda") and (
+            (height, width, True) in self._engines
+            or repays_compiling(self._parameter_count, height, width, expected_tiles)
+        )
+        if (height, width, compiled) not in self._engines:
+            engine = self._build_engine(height, width, compiled)
             log.info("%s runs on %s: %s", self.name, self.device, engine.description)
-            self._engines[height, width] = engine
-        return self._engines[height, width]
+            self._engines[height, width, compiled] = engine
+        return self._engines[height, width, compiled]
 
-    def _build_engine(self, height: int, width: int, expected_tiles: int) -> Engine:
+    def _build_engine(self, height: int, width: int, compiled: bool) -> Engine:
         probe = probe_tiles(height, width, self.normalization)
         try:
             network = fit_to_tiles(self.network, height, width)
@@ -106,10 +113,16 @@ class Encoder:
                 f"The weights in {self.weights} give values that are not finite. Set `weights =` "
                 "to a sound checkpoint."
             )
-        variants = cpu_variants(network, height, width, self.precision == "auto")
-        description, forward, batch_size = first_faithful(variants, probe, expected) or (
-            "the plain model",
-            exact,
-            1,
-        )
-        return Engine(description, forward, exact, batch_size, cpu_count())
+        half = self.precision == "auto"
+        if self.device == "cpu":
+            variants, lanes = cpu_variants(network, height, width, half), cpu_count()
+        elif self.device == "mps":
+            variants, lanes = apple_variants(network, height, width, half), 1
+        else:
+            variants = cuda_variants(network, self.device, height, width, half, compiled)
+            lanes = SLOTS
+        if chosen := first_faithful(variants, probe, expected):
+            description, forward, batch_size = chosen
+            return Engine(description, forward, exact, batch_size, lanes)
+        log.warning("Falling back on the plain model, on the CPU")
+        return Engine("plain, on the CPU", exact, exact, 1, cpu_count())

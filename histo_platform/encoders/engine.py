@@ -1,5 +1,6 @@
 """An encoder made ready for one device and tile size: batches in, embeddings out."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ Model = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 Batch = Sequence[Tiles]
 Forward = Callable[[Batch], np.ndarray]
 """Embeds a batch as float32 (n, dim). Safe to call from several threads at once."""
+
+
+def scale_batch(tiles_of_224_px: int, height: int, width: int) -> int:
+    """As many tiles of another size as hold the same number of pixels."""
+    return max(1, tiles_of_224_px * 224 * 224 // (height * width))
 
 
 def pack(batch: Batch, pixels: np.ndarray, affine: np.ndarray) -> int:
@@ -91,6 +99,7 @@ class Engine:
         embeddings = self._forward(batch)
         overflowed = np.flatnonzero(~np.isfinite(embeddings).all(axis=1))
         if len(overflowed):
+            log.info("%d tiles overflowed, and are embedded again in float32", len(overflowed))
             tiles = one_by_one(batch)
             for row in overflowed:
                 embeddings[row] = self._exact([tiles[row]])[0]

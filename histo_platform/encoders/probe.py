@@ -11,8 +11,9 @@ from histo_platform.encoders.normalization import Normalization
 
 log = logging.getLogger(__name__)
 
-# Half the distance that is promised for real tiles (0.999), since the probe sees only a few.
-LEAST_COSINE = 0.9995
+# A tenth of the distance that is promised (0.999): with trained weights, the worst of many real
+# tiles strays several times as far as the worst of the probe's.
+LEAST_COSINE = 0.9999
 PROBE_TILES = 4
 
 _GLASS, _EOSIN, _HAEMATOXYLIN = np.array([[242, 240, 243], [225, 140, 185], [85, 50, 140]])
@@ -62,17 +63,22 @@ def first_faithful(
     for variant in variants:
         try:
             forward, batch_size = variant.build()
-            starts = range(0, len(tiles), batch_size)
-            found = np.concatenate([forward(tiles[at : at + batch_size]) for at in starts])
-            cosine = cosines(found, expected).min()
+            # The tiles are repeated so that every row of a batch is checked.
+            order = np.arange(max(batch_size, len(tiles))) % len(tiles)
+            batches = np.split(order, range(batch_size, len(order), batch_size))
+            found = np.concatenate([forward([tiles[i] for i in batch]) for batch in batches])
+            cosine = cosines(found, expected[order]).min()
         except Exception as error:  # Compilers and drivers fail in their own ways.
             cause = str(error).strip().partition("\n")[0]
             log.warning(
                 "Not using %s: it cannot run here (%s: %s)",
-                *(variant.description, type(error).__name__, cause),
+                variant.description,
+                type(error).__name__,
+                cause,
             )
             continue
         if cosine >= LEAST_COSINE:
             return variant.description, forward, batch_size
         log.warning("Not using %s: cosine %.5f to the plain model", variant.description, cosine)
+        del forward  # Its memory may be needed for the next.
     return None

@@ -1,0 +1,210 @@
+"""XCiT rearranged for inference: the same function as timm's, in fewer and larger steps.
+
+Batch norms, layer scales and the norms' own scales are folded into neighbouring weights, the
+position encoding is computed once, and tokens stay (n, rows, columns, dim) throughout, so that
+nothing is transposed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from timm.models.xcit import Xcit
+from torch import Tensor, nn
+from torch.nn import functional
+
+from histo_platform.encoders.layers import (
+    Convolution,
+    Linear,
+    after_norm,
+    batch_norm_affine,
+    scaled,
+)
+
+# The least length that a query or key is divided by, as in `functional.normalize`.
+LEAST_LENGTH = 1e-12
+
+
+def cross_covariance(qkv: Tensor, temperature: Tensor) -> Tensor:
+    """Attention between channels: (n, tokens, 3 * dim) and (heads,) -> (n, tokens, dim)."""
+    queries, keys, values = qkv.unflatten(2, (3, len(temperature), -1)).permute(2, 0, 3, 1, 4)
+    scores = _unit_columns(queries).mT @ _unit_columns(keys)
+    weights = (scores * temperature[:, None, None]).softmax(-1)
+    return (values @ weights.to(qkv.dtype).mT).transpose(1, 2).flatten(2)
+
+
+def _unit_columns(matrices: Tensor) -> Tensor:
+    lengths = matrices.float().square().sum(-2, keepdim=True).sqrt()
+    return (matrices / lengths.clamp_min(LEAST_LENGTH)).to(matrices.dtype)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a folded network is built from, which depends on the device."""
+
+    dtype: torch.dtype
+    """Of the matrix products."""
+    sum_dtype: torch.dtype
+    """Of the running sum that passes from block to block."""
+    linear: type[Linear] = Linear
+    convolution: type[Convolution] = Convolution
+    attention: Callable[[Tensor, Tensor], Tensor] = cross_covariance
+    input_channels: int = 3
+    """Red, green and blue are padded with zeros to this many; tensor cores want 8."""
+    linear_gelu: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """The MLP's first layer and its GELU in one step, given rows, weight and bias."""
+
+
+def can_fold(network: Any) -> bool:
+    return (
+        type(network) is Xcit
+        and network.global_pool == "token"
+        and network.pos_embed is not None
+        and type(network.blocks[0].mlp.act) is nn.GELU
+    )
+
+
+class FoldedXcit(nn.Module):
+    position: Tensor
+    class_token: Tensor
+
+    def __init__(self, network: Any, height: int, width: int, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.stem = nn.ModuleList()
+        for convolution, norm in network.patch_embed.proj[::2]:
+            scale, shift = batch_norm_affine(norm)
+            weight, _ = scaled(convolution, scale)
+            if not self.stem:
+                weight = functional.pad(weight, (0, 0, 0, 0, 0, recipe.input_channels - 3))
+            self.stem.append(recipe.convolution(weight, shift, recipe.dtype, stride=2))
+            height, width = (height + 1) // 2, (width + 1) // 2
+        position = network.pos_embed(1, height, width).permute(0, 2, 3, 1).contiguous()
+        self.register_buffer("position", position.to(recipe.sum_dtype))
+        self.register_buffer("class_token", network.cls_token[0].to(recipe.sum_dtype))
+        self.blocks = nn.ModuleList(Block(block, recipe) for block in network.blocks)
+        self.class_blocks = nn.ModuleList(ClassBlock(b, recipe) for b in network.cls_attn_blocks)
+        self.norm = Norm(network.norm, recipe.sum_dtype)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Normalised (n, 3, height, width) -> (n, dim)."""
+        tokens = self.embed_patches(images)
+        for block in self.blocks:
+            tokens = block(tokens)
+        return self.summarize(tokens)
+
+    def embed_patches(self, images: Tensor) -> Tensor:
+        padded = functional.pad(images.permute(0, 2, 3, 1), (0, self.recipe.input_channels - 3))
+        x = self.stem[0](padded.permute(0, 3, 1, 2))
+        for convolution in list(self.stem)[1:]:
+            x = convolution(functional.gelu(x))
+        return (x.permute(0, 2, 3, 1) + self.position).contiguous()
+
+    def summarize(self, tokens: Tensor) -> Tensor:
+        patches = tokens.flatten(1, 2)
+        summary = self.class_token.expand(len(patches), -1)
+        for number, block in enumerate(self.class_blocks, start=1):
+            summary, patches = block(summary, patches, number < len(self.class_blocks))
+        return self.norm(summary)
+
+
+class Norm(nn.Module):
+    """A layer norm in the precision of the running sum."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, norm: nn.LayerNorm, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.register_buffer("weight", norm.weight.to(dtype))
+        self.register_buffer("bias", norm.bias.to(dtype))
+        self.eps = norm.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+
+
+class Block(nn.Module):
+    temperature: Tensor
+    local_scale: Tensor
+    local_shift: Tensor
+
+    def __init__(self, block: Any, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe, self.eps = recipe, block.norm1.eps
+        dtype, local, dim = recipe.dtype, block.local_mp, len(block.gamma1)
+        self.qkv = recipe.linear(*after_norm(block.norm1, block.attn.qkv), dtype)
+        self.register_buffer("temperature", block.attn.temperature.flatten())
+        self.project = recipe.linear(*scaled(block.attn.proj, block.gamma1), dtype)
+        # These shifts cannot be folded: the convolutions pad with zeros after them.
+        self.local_norm = Norm(block.norm3, recipe.sum_dtype)
+        scale, shift = batch_norm_affine(local.bn)
+        self.register_buffer("local_scale", scale[:, None, None])
+        self.register_buffer("local_shift", shift[:, None, None])
+        self.local_in = Convolution(local.conv1.weight, local.conv1.bias, dtype, groups=dim)
+        self.local_out = Convolution(*scaled(local.conv2, block.gamma3), dtype, groups=dim)
+        self.widen = recipe.linear(*after_norm(block.norm2, block.mlp.fc1), dtype)
+        self.narrow = recipe.linear(*scaled(block.mlp.fc2, block.gamma2), dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self._standardize(x)).flatten(1, 2)
+        x = x + self.project(self.recipe.attention(qkv, self.temperature)).view(x.shape)
+        local = functional.gelu(self.local_in(self.local_norm(x).permute(0, 3, 1, 2)))
+        local = self.local_out(torch.addcmul(self.local_shift, local, self.local_scale))
+        x = x + local.permute(0, 2, 3, 1)
+        rows = self._standardize(x).flatten(0, 2)
+        if self.recipe.linear_gelu is not None and self.widen.bias is not None:
+            wide = self.recipe.linear_gelu(rows, self.widen.weight, self.widen.bias)
+        else:
+            wide = functional.gelu(self.widen(rows))
+        return x + self.narrow(wide).view(x.shape)
+
+    def _standardize(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], eps=self.eps)
+
+
+class ClassBlock(nn.Module):
+    """Class attention without projecting the patches.
+
+    With one query, it is cheaper to carry that query back through the keys' weights, and to
+    project the weighted mean of the patches afterwards.
+    """
+
+    key_weight: Tensor
+    value_weight: Tensor
+    value_bias: Tensor
+    patch_scale: Tensor
+
+    def __init__(self, block: Any, recipe: Recipe) -> None:
+        super().__init__()
+        attention, dtype, sum_dtype = block.attn, recipe.dtype, recipe.sum_dtype
+        self.norms_patches = block.tokens_norm
+        self.norm_in, self.norm_out = Norm(block.norm1, sum_dtype), Norm(block.norm2, sum_dtype)
+        self.query = recipe.linear(attention.q.weight, attention.q.bias, dtype)
+        by_head = (attention.num_heads, -1, len(block.gamma1))
+        # The keys' bias adds the same to every score, which the softmax ignores.
+        keys = attention.k.weight.view(by_head) * attention.scale
+        self.register_buffer("key_weight", keys.to(sum_dtype))
+        self.register_buffer("value_weight", attention.v.weight.view(by_head).to(sum_dtype))
+        self.register_buffer("value_bias", attention.v.bias.to(sum_dtype))
+        self.register_buffer("patch_scale", block.gamma1.to(sum_dtype))
+        self.project = recipe.linear(*scaled(attention.proj, block.gamma1), dtype)
+        self.widen = recipe.linear(block.mlp.fc1.weight, block.mlp.fc1.bias, dtype)
+        self.narrow = recipe.linear(*scaled(block.mlp.fc2, block.gamma2), dtype)
+
+    def forward(self, summary: Tensor, patches: Tensor, more: bool) -> tuple[Tensor, Tensor]:
+        """(n, dim) and (n, tokens, dim). The patches are updated only if `more` blocks follow."""
+        own, others = self.norm_in(summary)[:, None], self.norm_in(patches)
+        query = self.query(own).to(own.dtype).view(len(own), len(self.key_weight), -1)
+        query = torch.einsum("nhc,hcd->nhd", query, self.key_weight)
+        weights = torch.cat([query @ own.mT, query @ others.mT], dim=2).softmax(2)
+        mean = weights[..., :1] * own + weights[..., 1:] @ others
+        value = torch.einsum("nhd,hcd->nhc", mean, self.value_weight).flatten(1) + self.value_bias
+        summary = self.norm_out(summary + self.project(value))
+        summary = summary + self.narrow(functional.gelu(self.widen(summary)))
+        if more:
+            patches = torch.addcmul(patches, others, self.patch_scale)
+            # The published architecture adds the patches to themselves here.
+            patches = 2 * (self.norm_out(patches) if self.norms_patches else patches)
+        return summary, patches
