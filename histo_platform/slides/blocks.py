@@ -68,8 +68,11 @@ def tile_blocks(slide: Slide, grid: TileGrid, settings: TileSettings) -> list[Ti
     level = slide.level_for(grid.size / settings.size)
     tile_px = max(grid.size / level.downsample[0], settings.size)
     columns = rows = int(np.clip(BLOCK_SIDE_PX // tile_px, 1, MAX_BLOCK_SIDE_TILES))
-    if level.tile[0] > 4 * BLOCK_SIDE_PX:  # strips, which are decoded from end to end
+    # Strips are decoded from end to end, so blocks take on their shape.
+    if level.tile[0] > 2 * BLOCK_SIDE_PX:
         columns, rows = columns * rows, 1
+    elif level.tile[0] > 4 * level.tile[1] and rows > 3:
+        columns, rows = columns * (rows // 2), 2
     stride = max(1, round(grid.size * (1 - settings.overlap)))
     block_x, block_y = grid.x // (columns * stride), grid.y // (rows * stride)
     order = np.lexsort((grid.y, grid.x, block_x, block_y))

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 MAX_CORRUPT_SHARE = 0.01
 SAMPLED_ROWS = 16
-NOISE_ENERGY = 2
-"""In squared grey levels: what rounding and JPEG blocks leave in a tile with no detail at all."""
+NOISE_ENERGY = (2, 5)
+"""In squared grey levels: the least and most that JPEG and the sensor are taken to add."""
 FLAT_ENERGY = 50
 """Keeps the ratio low where a tile has no contrast either."""
 
@@ -102,6 +102,8 @@ def sharpness(tiles: np.ndarray) -> np.ndarray:
         differences = (grey[:, 2 * gap :] + grey[:, : -2 * gap] - 2 * middle).reshape(count, -1)
         return np.einsum("ij,ij->i", differences, differences) / differences.shape[1]
 
-    fine = np.maximum(energy(1) - NOISE_ENERGY, 0)
+    # Tissue's energy grows with the gap, and noise's does not.
+    nearest = energy(1)
+    fine = np.maximum(nearest - np.clip(3 * nearest - energy(2), *NOISE_ENERGY), 0)
     coarse = energy(min(8, size // 8)) + FLAT_ENERGY
     return np.sqrt(np.minimum(fine / coarse, 1), dtype=np.float32)

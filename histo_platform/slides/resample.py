@@ -9,9 +9,9 @@ import numpy as np
 
 from histo_platform.slides.levels import Box
 
-ALIGNED_PX = 0.1
+ALIGNED_PX = 0.05
 """How far from its true place, in source pixels, a resampled pixel may lie."""
-MAX_EXTRA_PX = 128
+MAX_EXTRA_PX = 256
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,14 @@ class Resampling:
             matrix = np.array([[step, 0, left], [0, self.y.step, top]])
             flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
             cv2.warpAffine(window, matrix, picture[2:], out, flags, cv2.BORDER_REPLICATE)
-        elif self.resized == picture:
-            cv2.resize(window, picture[2:], out, interpolation=cv2.INTER_CUBIC)
+        elif window.shape == out.shape and self.resized == picture:
+            out[:] = window
         else:
+            # Twice as fast with a fourth channel, even counting the conversions.
+            padded = cv2.cvtColor(window, cv2.COLOR_RGB2RGBA)
             size = self.resized.width, self.resized.height
-            wider = cv2.resize(window, size, interpolation=cv2.INTER_CUBIC)
-            out[:] = wider[picture.inside(self.resized)]
+            wider = cv2.resize(padded, size, interpolation=cv2.INTER_CUBIC)
+            cv2.cvtColor(wider[picture.inside(self.resized)], cv2.COLOR_RGBA2RGB, out)
 
 
 def plan_resampling(x: Span, y: Span) -> Resampling:

@@ -88,7 +88,9 @@ def _classify(picture: np.ndarray) -> np.ndarray:
     # Eosin lets some blue through, however saturated it is. So does crimson ink, but evenly.
     even = cv2.morphologyEx(red + blue, cv2.MORPH_GRADIENT, SQUARE) <= 8
     blueness = np.abs(blue - green)
-    red_pen = (over_green > 100) & ((9 * blueness < over_green) | (even & (4 * blueness < over_green)))
+    red_pen = (over_green > 100) & (
+        (9 * blueness < over_green) | (even & (4 * blueness < over_green))
+    )
     black_pen = ((brightest < 55) & (purple < 10)) | ((brightest < 140) & (chroma < 14))
     surely = green_pen | blue_pen | red_pen | black_pen
     maybe = (

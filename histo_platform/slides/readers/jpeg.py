@@ -1,4 +1,4 @@
-"""Decoding a TIFF's JPEG tiles with libjpeg-turbo, in the colours that OpenSlide gives them."""
+"""Decoding a slide's JPEG tiles with libjpeg-turbo, in the colours that OpenSlide gives them."""
 
 import struct
 from collections.abc import Sequence
@@ -13,6 +13,10 @@ BASELINE_FRAME, RESTART_INTERVAL, SCAN = 0xC0, 0xDD, 0xDA
 RESTARTS = [bytes([0xFF, 0xD0 + number]) for number in range(8)]
 
 
+class UnexpectedSizeError(ValueError):
+    """A stream is not the size of a tile. The arguments are its width and height."""
+
+
 @dataclass(frozen=True)
 class JpegTiles:
     width: int
@@ -20,7 +24,7 @@ class JpegTiles:
     tables: bytes
     """What the level's abbreviated streams leave out, without the start and end markers."""
     rgb: bool
-    """Whether the channels are stored as RGB, which only the TIFF says, or as YCbCr."""
+    """Whether the container says that the channels are stored as RGB, rather than YCbCr."""
 
     def decode(self, streams: Sequence[bytes], shrink: int) -> np.ndarray:
         """Tiles one below another, uint8 (n * height / shrink, width / shrink, 3).
@@ -77,23 +81,33 @@ def _header(tiles: JpegTiles, stored: bytes) -> _Header:
         length = 1 + int.from_bytes(rest[1:3])
         segments.append(b"\xff" + rest[:length])
         rest = rest[length:]
-    # The TIFF decides the colour space: drop the stream's own claims and add an Adobe marker.
+    # A decoder takes an unmarked stream for YCbCr, so say what it is in an Adobe marker. The
+    # container decides, except that Bio-Formats calls JFIF streams RGB, and JFIF is always YCbCr.
+    rgb = tiles.rgb and not any(segment[4:9] == b"JFIF\0" for segment in segments)
     segments = [segment for segment in segments if not 0xE0 <= segment[1] <= 0xEF]
-    adobe = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0" + (b"\0" if tiles.rgb else b"\1")
+    adobe = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0" + (b"\0" if rgb else b"\1")
     opening = START + adobe + tiles.tables
     alone = opening + b"".join(segments)
     height, width, *_ = simplejpeg.decode_jpeg_header(alone + b"\0\0")
     if (width, height) != (tiles.width, tiles.height):
-        raise ValueError("the stream is not the size of a tile")
+        raise UnexpectedSizeError(width, height)
 
     markers = [segment[1] for segment in segments]
-    if BASELINE_FRAME not in markers or RESTART_INTERVAL in markers or b"\xff\xdd" in tiles.tables:
+    if BASELINE_FRAME not in markers:
         return _Header(stored, alone, None, False)
     frame = segments.pop(markers.index(BASELINE_FRAME))
     unit_width, unit_height = 8 * (frame[11] >> 4), 8 * (frame[11] & 15)
     units = (width // unit_width) * (height // unit_height)
-    if width % unit_width or height % unit_height or units > 0xFFFF or segments[-1][4] != 3:
+    interval = b"\xff\xdd\0\4" + struct.pack(">H", units % 2**16)
+    has_own_restarts = any(s[1] == RESTART_INTERVAL and s != interval for s in segments)
+    in_one_scan = segments[-1][4] == 3
+    if (
+        width % unit_width
+        or height % unit_height
+        or units >= 2**16
+        or has_own_restarts
+        or not in_one_scan
+    ):
         return _Header(stored, alone, None, False)
-    interval = b"\xff\xdd\0\4" + struct.pack(">H", units)
     joined = opening + frame[:5], frame[7:] + interval + b"".join(segments)
     return _Header(stored, alone, joined, unit_height > 8)

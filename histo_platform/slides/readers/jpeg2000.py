@@ -52,7 +52,9 @@ def _without_finest_bands(data: bytes, size: tuple[int, int], shrink: int) -> by
     _, _, left, top, tile_width, tile_height, *tile_corner = struct.unpack_from(">8I", data, 8)
     has_precincts, order, layers, _, levels = struct.unpack_from(">BBHBB", data, style.start + 4)
     dropped = shrink.bit_length() - 1
-    one_tile = not any((left, top, *tile_corner)) and tile_width >= size[0] and tile_height >= size[1]
+    one_tile = (
+        not any((left, top, *tile_corner)) and tile_width >= size[0] and tile_height >= size[1]
+    )
     coarse_to_fine = order in (1, 2) or (order == 0 and layers == 1)
     if not (one_tile and coarse_to_fine and levels >= dropped):
         return None

@@ -17,8 +17,8 @@ from histo_platform.errors import SlideError
 from histo_platform.slides import limits
 from histo_platform.slides.damage import blaming_the_file, check_copied_to_the_end, incomplete
 from histo_platform.slides.levels import ImageLevel, Level, true_downsample
-from histo_platform.slides.readers.tiff_codecs import as_rgb, choose_codec, is_raw, stored_tile
-from histo_platform.slides.readers.tiff_level import TiffLevel
+from histo_platform.slides.readers.stored import StoredLevel
+from histo_platform.slides.readers.tiff_tiles import as_rgb, has_raw_rows, stored_tile, tiff_tiles
 from histo_platform.slides.scale import StatedScale, from_resolution
 from histo_platform.slides.slide import Scan
 
@@ -28,7 +28,7 @@ logging.getLogger("tifffile").disabled = True
 MAX_PAGES = 1024
 RESOLUTION_UNITS_UM = {2: 25_400, 3: 10_000, 4: 1000, 5: 1}
 LENGTH_UNITS_UM = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
-NOT_THE_SCAN = re.compile(r"(?im)^(label|macro)\b|<ImageType>(label|overview|thumbnail)<")
+NOT_THE_SCAN = re.compile(r"(?im)(^|<ImageType>)(label|macro|overview|thumbnail)\b")
 
 
 def open_tiff(path: Path) -> Scan:
@@ -51,7 +51,7 @@ def open_tiff(path: Path) -> Scan:
             downsample = true_downsample(size, (page.imagewidth, page.imagelength), tile)
             usable = downsample and tile[0] * tile[1] <= limits.MAX_STORED_TILE_PX
             if downsample and usable and downsample[0] > levels[-1].downsample[0]:
-                levels.append(TiffLevel(file, choose_codec(planes), downsample))
+                levels.append(StoredLevel(file, tiff_tiles(planes), downsample))
         scanner = "ome-tiff" if tiff.is_ome else "aperio" if _is_aperio(base) else "generic-tiff"
         profile = base.iccprofile
         close = cleanup.pop_all().close
@@ -61,8 +61,8 @@ def open_tiff(path: Path) -> Scan:
 def _base_level(file: BinaryIO, planes: list[Any]) -> Level:
     page = planes[0].keyframe
     width, height = stored_tile(page)
-    if width * height <= limits.MAX_STORED_TILE_PX or (is_raw(page) and not page.is_tiled):
-        return TiffLevel(file, choose_codec(planes), (1, 1))
+    if width * height <= limits.MAX_STORED_TILE_PX or has_raw_rows(page):
+        return StoredLevel(file, tiff_tiles(planes), (1, 1))
     size = max(width, page.imagewidth), max(height, page.imagelength)
     size = size[0] * max(1, page.nbytes // page.size * page.samplesperpixel // 3), size[1]
     limits.check_pixels(*size, limits.MAX_WHOLE_IMAGE_PX, "a TIFF stored in such large pieces")
@@ -112,9 +112,11 @@ def _check_complete(file: BinaryIO, page: Any) -> None:
 
 
 def _plain_pyramid(tiff: Any, pages: list[Any]) -> tuple[list[list[Any]], StatedScale | None]:
-    images = [page for page in pages if not NOT_THE_SCAN.search(page.description)] or pages[:1]
-    base = max(images, key=lambda page: page.imagewidth * page.imagelength)
-    # Untiled pages beside a tiled one are thumbnails, labels and photographs of the glass.
+    # Untiled pages after the first are thumbnails, labels and photographs of the glass.
+    first, *rest = pages
+    later = [page for page in rest if page.is_tiled or first.is_reduced]
+    images = [first, *(page for page in later if not NOT_THE_SCAN.search(page.description))]
+    base = max(images, key=_area)
     reduced = [
         page
         for page in images
@@ -125,6 +127,10 @@ def _plain_pyramid(tiff: Any, pages: list[Any]) -> tuple[list[list[Any]], Stated
     ]
     reduced.sort(key=lambda page: -page.imagewidth)
     return [[page] for page in (base, *reduced)], _stated_scale(tiff, base)
+
+
+def _area(page: Any) -> int:
+    return int(page.imagewidth * page.imagelength)
 
 
 def _is_aperio(page: Any) -> bool:
@@ -146,8 +152,16 @@ def _stated_scale(tiff: Any, page: Any) -> StatedScale | None:
 
 def _ome_pyramid(tiff: Any) -> tuple[list[list[Any]], StatedScale | None]:
     """The largest image; of a stack, the first plane."""
-    candidates = [s for s in tiff.series if not re.match(r"(?i)(label|macro)\b", s.name)]
-    series = max(candidates or tiff.series, key=lambda s: s.keyframe.imagewidth * s.keyframe.imagelength)
+    scans = [series for series in tiff.series if not NOT_THE_SCAN.search(series.name)]
+    series, *others = sorted(scans or tiff.series, key=lambda series: -_area(series.keyframe))
+    scale = _ome_scale(tiff, series.keyframe)
+    for other in (other.keyframe for other in others):
+        if (
+            scale
+            and _area(other) > _area(series.keyframe) / 10
+            and _ome_scale(tiff, other) == scale
+        ):
+            raise SlideError("The OME-TIFF holds several scans. Export each as a file of its own.")
     if series.is_multifile:
         raise SlideError("The OME-TIFF is spread over several files. Export it as one file.")
     sizes = {a: n for a, n in zip(series.axes, series.shape, strict=True) if a not in "YXS"}
@@ -159,9 +173,11 @@ def _ome_pyramid(tiff: Any) -> tuple[list[list[Any]], StatedScale | None]:
     else:
         numbers = numbers[:1]
     pyramid = [[level.pages[number] for number in numbers.tolist()] for level in series.levels]
+    return pyramid, scale
 
-    base = series.keyframe
-    size = str(base.imagewidth), str(base.imagelength)
+
+def _ome_scale(tiff: Any, page: Any) -> StatedScale | None:
+    size = str(page.imagewidth), str(page.imagelength)
     for pixels in ElementTree.fromstring(tiff.ome_metadata).iterfind(".//{*}Pixels"):
         if (pixels.get("SizeX"), pixels.get("SizeY")) == size and pixels.get("PhysicalSizeX"):
             x, y = (
@@ -169,5 +185,5 @@ def _ome_pyramid(tiff: Any) -> tuple[list[list[Any]], StatedScale | None]:
                 * LENGTH_UNITS_UM.get(pixels.get(f"PhysicalSize{axis}Unit", "µm"), 0)
                 for axis in "XY"
             )
-            return pyramid, StatedScale(x, y)
-    return pyramid, _stated_scale(tiff, base)
+            return StatedScale(x, y)
+    return _stated_scale(tiff, page)

@@ -1,6 +1,7 @@
 """Scanner formats that are read through OpenSlide: NDPI, MIRAX, DICOM, Philips and the rest."""
 
 import ctypes
+from contextlib import ExitStack
 from pathlib import Path
 from threading import Lock
 
@@ -13,6 +14,7 @@ from histo_platform.slides.damage import COPY_AGAIN, check_copied_to_the_end, in
 from histo_platform.slides.formats import slide_members
 from histo_platform.slides.levels import BACKGROUND, Box, Level, on_background, true_downsample
 from histo_platform.slides.limits import MAX_STORED_TILE_PX, check_pixels
+from histo_platform.slides.readers.vendor_tiles import direct_level
 from histo_platform.slides.scale import StatedScale
 from histo_platform.slides.slide import Scan
 
@@ -93,10 +95,12 @@ class VendorLevel(Level):
 
 
 def open_vendor_format(path: Path) -> Scan:
-    for member in slide_members(path):
-        size = member.stat().st_size
-        if member.suffix.lower() == ".dcm" or size > 2**16 or (member == path and not size):
-            check_copied_to_the_end(member, compressed=member.suffix.lower() != ".dcm")
+    sizes = {member: member.stat().st_size for member in slide_members(path)}
+    for member, size in sizes.items():
+        if member.suffix.lower() == ".dcm":
+            check_copied_to_the_end(member, compressed=False)
+        elif size >= max(sizes.values()) / 20 and member.suffix.lower() != ".ini":
+            check_copied_to_the_end(member)  # MIRAX's small tables may well end in zeros
     try:
         handle = Handle(path)
         slide = handle.slide
@@ -123,9 +127,18 @@ def open_vendor_format(path: Path) -> Scan:
     def icc_profile() -> bytes | None:
         return profile.tobytes() if (profile := handle.slide.color_profile) else None
 
-    x, y = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+    x, y, width, height = (
+        int(properties.get(f"openslide.bounds-{key}", 0)) for key in ("x", "y", "width", "height")
+    )
     scanner, scale = properties["openslide.vendor"], _stated_scale(properties)
-    return Scan(*slide.dimensions, levels, scanner, scale, handle.close, (x, y), icc_profile)
+    # A MIRAX canvas ends in nothing, so its last tiles are those at the foot of the scanned area.
+    if scanner == "mirax" and handle.read(0, Box(x, y + height - 2, x + width, y + height)) is None:
+        raise incomplete("its last tiles cannot be read")
+    with ExitStack() as cleanup:
+        cleanup.callback(handle.close)
+        levels[0] = direct_level(path, properties, levels[0], cleanup)
+        close = cleanup.pop_all().close
+    return Scan(*slide.dimensions, levels, scanner, scale, close, (x, y), icc_profile)
 
 
 def _stated_scale(properties: dict[str, str]) -> StatedScale | None:

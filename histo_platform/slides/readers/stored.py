@@ -1,9 +1,10 @@
-"""One level of a TIFF, read through the file's own table of tiles or strips."""
+"""One level, read through the file's own table of tiles or strips."""
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from threading import Lock
 from typing import BinaryIO
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from histo_platform.slides.damage import incomplete
 from histo_platform.slides.levels import BACKGROUND, Box, Level, enclosing
-from histo_platform.slides.readers.tiff_codecs import TileCodec
 
 SHARED_BYTES = 96 * 2**20
 MAX_GAP_BYTES = 2**15
@@ -21,26 +21,46 @@ Place = tuple[int, int]
 """A stored tile's column and row."""
 
 
-class TiffLevel(Level):
+@dataclass(frozen=True)
+class StoredTiles:
+    """Where a level's tiles lie in its file, and how to decode them."""
+
+    width: int
+    height: int
+    tile: tuple[int, int]
+    offsets: np.ndarray
+    """In bytes, (pieces, rows, columns): a tile is in several pieces if, say, each colour is."""
+    counts: np.ndarray
+    """Likewise; 0 for a tile that was never scanned."""
+    decode: Callable[[Place, list[list[bytes]], int], np.ndarray]
+    """From the first place of a column, its tiles' pieces and a shrink, to the tiles one below
+    another as uint8 RGB. Raises ValueError or RuntimeError if any is corrupt."""
+    joins_from: int | None
+    """The least shrink at which a column is decoded in one call; None for never."""
+    max_shrink: int = 1
+    """The greatest power of two by which the decoder itself can reduce a tile."""
+
+
+class StoredLevel(Level):
     """A stored tile that reaches beyond one read is kept for the next, so it is decoded once."""
 
     def __init__(
-        self, file: BinaryIO, codec: TileCodec, downsample: tuple[float, float], shrink: int = 1
+        self, file: BinaryIO, tiles: StoredTiles, downsample: tuple[float, float], shrink: int = 1
     ) -> None:
-        width, height = -(-codec.width // shrink), -(-codec.height // shrink)
-        tile = codec.tile[0] // shrink, codec.tile[1] // shrink
+        width, height = -(-tiles.width // shrink), -(-tiles.height // shrink)
+        tile = tiles.tile[0] // shrink, tiles.tile[1] // shrink
         super().__init__(width, height, (downsample[0] * shrink, downsample[1] * shrink), tile)
-        self._file, self._codec, self._shrink = file, codec, shrink
-        self.halves_cheaply = codec.max_shrink > shrink
+        self._file, self._tiles, self._shrink = file, tiles, shrink
+        self.halves_cheaply = tiles.max_shrink > shrink
         self._shared: dict[Place, np.ndarray] = {}
         self._lock = Lock()
-        self._shrunk: dict[int, TiffLevel] = {}
+        self._shrunk: dict[int, StoredLevel] = {}
 
     def reduced(self, factor: int) -> Level:
-        shrink = min(factor, self._codec.max_shrink)
+        shrink = min(factor, self._tiles.max_shrink)
         if shrink == 1 or self._shrink > 1:
             return super().reduced(factor)
-        level = TiffLevel(self._file, self._codec, self.downsample, shrink)
+        level = StoredLevel(self._file, self._tiles, self.downsample, shrink)
         return self._shrunk.setdefault(shrink, level).reduced(factor // shrink)
 
     def paint(self, pixels: np.ndarray, box: Box, parts: list[Box]) -> list[Box]:
@@ -92,12 +112,12 @@ class TiffLevel(Level):
                 del self._shared[next(iter(self._shared))]
 
     def _fetch(self, places: set[Place]) -> dict[Place, list[bytes]]:
-        """The bytes of each tile that the file has, one string for each plane."""
+        """The bytes of each tile that the file has, in its pieces."""
         listed = list(places)
         columns, rows = np.array(listed, int).reshape(-1, 2).T
         offsets, counts = (
-            self._codec.offsets[:, rows, columns],
-            self._codec.counts[:, rows, columns],
+            self._tiles.offsets[:, rows, columns],
+            self._tiles.counts[:, rows, columns],
         )
         stored: dict[Place, list[bytes]] = defaultdict(list)
         present = counts.all(axis=0).tolist()
@@ -122,14 +142,15 @@ class TiffLevel(Level):
     ) -> Iterator[tuple[Place, int, np.ndarray | None]]:
         """Runs of tiles down a column: the first, how many, and pixels or None if corrupt."""
         runs: list[list[Place]] = []
+        joins = self._tiles.joins_from is not None and self._shrink >= self._tiles.joins_from
         for column, row in sorted(stored):
-            if not (runs and runs[-1][-1] == (column, row - 1) and self._codec.joins(self._shrink)):
+            if not (joins and runs and runs[-1][-1] == (column, row - 1)):
                 runs.append([])
             runs[-1].append((column, row))
         while runs:
             run, tiles = runs.pop(), None
             with suppress(ValueError, RuntimeError):
-                tiles = self._codec.decode(run[0], [stored[place] for place in run], self._shrink)
+                tiles = self._tiles.decode(run[0], [stored[place] for place in run], self._shrink)
             if tiles is None and len(run) > 1:
                 runs += [[place] for place in run]
             else:

@@ -1,0 +1,86 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import simplejpeg
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from openslide import OpenSlide
+from PIL import Image
+
+from histo_platform.settings.tiles import TileSettings
+from histo_platform.slides.blocks import tile_blocks
+from histo_platform.slides.grid import plan_tiles
+from histo_platform.slides.levels import ImageLevel
+from histo_platform.slides.opening import open_slide
+from histo_platform.slides.slide import Scan, Slide
+from histo_platform_tests.slide_files import tissue_pixels, write_slide
+from histo_platform_tests.slides.reading import difference, read_tiles
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_slide(tmp_path_factory.mktemp("slides") / "a.tiff", tissue_pixels(1400, 1400))
+
+
+@pytest.mark.parametrize("overlap", [0.0, 0.3])
+@pytest.mark.parametrize("mpp", [0.6, 0.4862, 0.36, 0.263, 0.2527, 0.25, 0.227])
+def test_tiles_match_openslide_and_an_antialiased_resize(path, mpp, overlap):
+    tiles = read_tiles(path, mpp, overlap=overlap)
+    size = tiles.grid.size
+    assert len(tiles.corners) == ((1400 - size) // round(size * (1 - overlap)) + 1) ** 2
+    with OpenSlide(path) as slide:
+        for corner, pixels in zip(tiles.corners, tiles.pixels, strict=True):
+            region = slide.read_region(corner, 0, (size, size)).convert("RGB")
+            assert difference(pixels, region.resize((224, 224), Image.Resampling.BICUBIC)) < 2.5
+
+
+def test_fine_stripes_do_not_alias(tmp_path):
+    pixels = tissue_pixels(380, 380)
+    pixels[:, ::2], pixels[:, 1::2] = (200, 60, 160), (240, 180, 220)
+    path = write_slide(tmp_path / "a.tiff", pixels, 0.32, compression=None)
+    (tile,) = read_tiles(path, min_sharpness=0.0).pixels
+    assert np.ptp(tile[..., 1]) < 0.4 * 120
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(20, 60), st.integers(20, 60), st.floats(0.8, 5), st.sampled_from([0.25, 0.5]))
+def test_a_spot_stays_in_its_place_at_any_offset_and_downsample(x, y, downsample, mpp):
+    squares = (np.arange(400) + 0.5 - 150.3) ** 2
+    spot = (250 * np.exp(-(squares + squares[:, None]) / 200)).round().astype(np.uint8)
+    level = ImageLevel(400, 400, lambda: np.dstack([spot] * 3))
+    slide = Slide(Scan(400, 400, [level], "test", None), mpp, srgb=False)
+    grey = slide.read(x, y, 251, 251, downsample)[..., 0].astype(float)
+    step = 251 / len(grey)
+    for axis, start in enumerate((x, y)):
+        centre = np.average(np.arange(len(grey)) + 0.5, weights=grey.sum(axis))
+        assert centre == pytest.approx((150.3 - start) / step, abs=0.13)
+
+
+@pytest.mark.parametrize("mpp", [0.4862, 0.2527])
+def test_each_stored_tile_is_decoded_once(path, monkeypatch, mpp):
+    tiling, decode, rows = TileSettings(size=32), simplejpeg.decode_jpeg, []
+
+    def counting(data, min_height, min_width):
+        rows.append(min_height // min_width)
+        return decode(data, min_height=min_height, min_width=min_width)
+
+    with open_slide(path, mpp) as slide:
+        grid = plan_tiles(slide, tiling)
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", counting)
+    with open_slide(path, mpp) as slide:
+        blocks = tile_blocks(slide, grid, tiling)
+        for block in blocks:
+            block.read()
+    assert len(blocks) >= 4
+    assert sorted(np.concatenate([block.indices for block in blocks])) == list(range(len(grid)))
+    assert max(map(len, blocks)) <= 256
+    assert sum(rows) == 36
+
+
+def test_a_few_tiles_of_a_grid_can_be_read_alone(path):
+    whole, chosen = read_tiles(path), [0, 7, 20]
+    some = replace(whole.grid, x=whole.grid.x[chosen], y=whole.grid.y[chosen])
+    with open_slide(path) as slide:
+        (block,) = tile_blocks(slide, some, TileSettings())
+        assert np.array_equal(block.read().pixels, whole.pixels[chosen][block.indices])
