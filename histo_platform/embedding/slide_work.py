@@ -16,6 +16,7 @@ from histo_platform.slides.grid import plan_tiles
 from histo_platform.slides.opening import open_slide
 from histo_platform.slides.overlay import draw_overlay
 from histo_platform.slides.quality import TileScreen
+from histo_platform.slides.tissue import find_tissue
 from histo_platform.tma.cores import Cores, core_of_tiles, find_cores
 
 ALL_DROPPED = "Every tile with tissue is blurred. Scan it again, or lower `min_sharpness`."
@@ -67,8 +68,9 @@ class SlideWork:
         self._cores: Cores | None = None
         self._core = np.full(count, -1, np.int32)
         if job.tma:
+            tissue = find_tissue(grid.overview).tissue
             self._cores = find_cores(
-                grid.overview, grid.overview_downsample, self._slide.mpp, job.core_diameter_mm
+                tissue, grid.overview_downsample, self._slide.mpp, job.core_diameter_mm
             )
             self._core = core_of_tiles(self._cores, grid.x, grid.y, grid.size)
         self._sharpness = np.zeros(count, np.float32)

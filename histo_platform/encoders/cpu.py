@@ -1,9 +1,8 @@
 """Ways of running a network on a CPU, fastest first."""
 
 import copy
-import ctypes
-import platform
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from torch import nn
 
 from histo_platform.encoders.devices import has_native_bfloat16
 from histo_platform.encoders.engine import Model, eager_forward, from_pixels, scale_batch
+from histo_platform.encoders.folded_vit import FoldedVit, is_plain_vit
 from histo_platform.encoders.folded_xcit import FoldedXcit, Recipe, can_fold
-from histo_platform.encoders.fused_vit import FusedVit, is_plain_vit
-from histo_platform.encoders.fused_xcit import FusedXcit
 from histo_platform.encoders.layers import PackedConvolution, PackedLinear
 from histo_platform.encoders.probe import Variant
 
@@ -23,28 +21,23 @@ BATCH_SIZE = 4
 
 def cpu_variants(network: Any, height: int, width: int, half: bool) -> Iterator[Variant]:
     """In bfloat16 only the products are rounded; sums and norms stay in float32."""
-    _keep_freed_memory()
     batch_size = scale_batch(BATCH_SIZE, height, width)
 
     def variant(description: str, build: Callable[[], Model]) -> Variant:
         return Variant(description, lambda: (eager_forward(build(), "cpu", batch_size), batch_size))
 
     def folded(dtype: torch.dtype) -> Model:
+        if is_plain_vit(network):
+            return from_pixels(FoldedVit(network, dtype), torch.float32)
         recipe = Recipe(dtype, torch.float32, PackedLinear, PackedConvolution)
         return from_pixels(FoldedXcit(network, height, width, recipe), dtype)
 
-    if half and has_native_bfloat16():
-        if can_fold(network):
-            yield variant("bfloat16, fused kernels", lambda: FusedXcit(network, height, width))
-            yield variant("bfloat16, folded", lambda: folded(torch.bfloat16))
-        else:
-            if is_plain_vit(network):
-                yield variant("bfloat16, fused kernels", lambda: FusedVit(network))
-            yield variant("bfloat16, packed", lambda: _packed(network, torch.bfloat16))
     if torch.backends.mkldnn.is_available():
-        if can_fold(network):
-            yield variant("float32, folded", lambda: folded(torch.float32))
-        yield variant("float32, packed", lambda: _packed(network, torch.float32))
+        foldable = can_fold(network) or is_plain_vit(network)
+        form, build = ("folded", folded) if foldable else ("packed", partial(_packed, network))
+        if half and has_native_bfloat16():
+            yield variant(f"bfloat16, {form}", partial(build, torch.bfloat16))
+        yield variant(f"float32, {form}", partial(build, torch.float32))
     yield variant("float32", lambda: from_pixels(network, torch.float32))
 
 
@@ -54,20 +47,12 @@ def _packed(network: Any, dtype: torch.dtype) -> Model:
     packed = copy.deepcopy(network, shared).to(memory_format=torch.channels_last)
     for layer in packed.modules():
         if type(layer) is nn.Linear:
+            bias = torch.zeros(layer.out_features) if layer.bias is None else layer.bias
             # The layer itself stays, since some architectures reach for its weight.
-            layer.forward = PackedLinear(layer.weight, layer.bias, dtype).forward  # type: ignore
+            layer.forward = PackedLinear(layer.weight, bias, dtype).forward  # type: ignore
 
     def model(pixels: torch.Tensor, affine: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
             return from_pixels(packed, torch.float32)(pixels, affine)
 
     return model
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from handing each layer's output back to the system, only to fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # From malloc.h.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 128 << 20)

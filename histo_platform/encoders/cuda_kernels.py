@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from histo_platform.encoders.folded_xcit import LEAST_LENGTH
+from histo_platform.encoders.layers import Linear
 
 TOKENS_AT_ONCE = 64
 
@@ -90,3 +91,10 @@ def linear_gelu(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 @linear_gelu.register_fake
 def _linear_gelu_shape(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return rows.new_empty(len(rows), len(weight))
+
+
+class GeluInProduct(Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.gelu:
+            return super().forward(x)
+        return linear_gelu(x.flatten(0, -2), self.weight, self.bias).view(*x.shape[:-1], -1)

@@ -20,6 +20,7 @@ from histo_platform.encoders.layers import (
     after_norm,
     batch_norm_affine,
     scaled,
+    standardize,
 )
 
 # The least length that a query or key is divided by, as in `functional.normalize`.
@@ -52,8 +53,6 @@ class Recipe:
     attention: Callable[[Tensor, Tensor], Tensor] = cross_covariance
     input_channels: int = 3
     """Red, green and blue are padded with zeros to this many; tensor cores want 8."""
-    linear_gelu: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    """The MLP's first layer and its GELU in one step, given rows, weight and bias."""
 
 
 def can_fold(network: Any) -> bool:
@@ -72,13 +71,14 @@ class FoldedXcit(nn.Module):
     def __init__(self, network: Any, height: int, width: int, recipe: Recipe) -> None:
         super().__init__()
         self.recipe = recipe
-        self.stem = nn.ModuleList()
-        for convolution, norm in network.patch_embed.proj[::2]:
+        self.stem = nn.Sequential()
+        stem = network.patch_embed.proj[::2]
+        for number, (convolution, norm) in enumerate(stem, start=1):
             scale, shift = batch_norm_affine(norm)
             weight, _ = scaled(convolution, scale)
-            if not self.stem:
+            if number == 1:
                 weight = functional.pad(weight, (0, 0, 0, 0, 0, recipe.input_channels - 3))
-            self.stem.append(recipe.convolution(weight, shift, recipe.dtype, stride=2))
+            self.stem.append(recipe.convolution(weight, shift, recipe.dtype, number < len(stem)))
             height, width = (height + 1) // 2, (width + 1) // 2
         position = network.pos_embed(1, height, width).permute(0, 2, 3, 1).contiguous()
         self.register_buffer("position", position.to(recipe.sum_dtype))
@@ -96,9 +96,7 @@ class FoldedXcit(nn.Module):
 
     def embed_patches(self, images: Tensor) -> Tensor:
         padded = functional.pad(images.permute(0, 2, 3, 1), (0, self.recipe.input_channels - 3))
-        x = self.stem[0](padded.permute(0, 3, 1, 2))
-        for convolution in list(self.stem)[1:]:
-            x = convolution(functional.gelu(x))
+        x = self.stem(padded.permute(0, 3, 1, 2))
         return (x.permute(0, 2, 3, 1) + self.position).contiguous()
 
     def summarize(self, tokens: Tensor) -> Tensor:
@@ -133,7 +131,7 @@ class Block(nn.Module):
     def __init__(self, block: Any, recipe: Recipe) -> None:
         super().__init__()
         self.recipe, self.eps = recipe, block.norm1.eps
-        dtype, local, dim = recipe.dtype, block.local_mp, len(block.gamma1)
+        dtype, local = recipe.dtype, block.local_mp
         self.qkv = recipe.linear(*after_norm(block.norm1, block.attn.qkv), dtype)
         self.register_buffer("temperature", block.attn.temperature.flatten())
         self.project = recipe.linear(*scaled(block.attn.proj, block.gamma1), dtype)
@@ -142,26 +140,18 @@ class Block(nn.Module):
         scale, shift = batch_norm_affine(local.bn)
         self.register_buffer("local_scale", scale[:, None, None])
         self.register_buffer("local_shift", shift[:, None, None])
-        self.local_in = Convolution(local.conv1.weight, local.conv1.bias, dtype, groups=dim)
-        self.local_out = Convolution(*scaled(local.conv2, block.gamma3), dtype, groups=dim)
-        self.widen = recipe.linear(*after_norm(block.norm2, block.mlp.fc1), dtype)
+        self.local_in = recipe.convolution(local.conv1.weight, local.conv1.bias, dtype, gelu=True)
+        self.local_out = recipe.convolution(*scaled(local.conv2, block.gamma3), dtype)
+        self.widen = recipe.linear(*after_norm(block.norm2, block.mlp.fc1), dtype, gelu=True)
         self.narrow = recipe.linear(*scaled(block.mlp.fc2, block.gamma2), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self._standardize(x)).flatten(1, 2)
+        qkv = self.qkv(standardize(x, self.eps)).flatten(1, 2)
         x = x + self.project(self.recipe.attention(qkv, self.temperature)).view(x.shape)
-        local = functional.gelu(self.local_in(self.local_norm(x).permute(0, 3, 1, 2)))
+        local = self.local_in(self.local_norm(x).permute(0, 3, 1, 2))
         local = self.local_out(torch.addcmul(self.local_shift, local, self.local_scale))
         x = x + local.permute(0, 2, 3, 1)
-        rows = self._standardize(x).flatten(0, 2)
-        if self.recipe.linear_gelu is not None and self.widen.bias is not None:
-            wide = self.recipe.linear_gelu(rows, self.widen.weight, self.widen.bias)
-        else:
-            wide = functional.gelu(self.widen(rows))
-        return x + self.narrow(wide).view(x.shape)
-
-    def _standardize(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], eps=self.eps)
+        return x + self.narrow(self.widen(standardize(x, self.eps)))
 
 
 class ClassBlock(nn.Module):
@@ -190,7 +180,7 @@ class ClassBlock(nn.Module):
         self.register_buffer("value_bias", attention.v.bias.to(sum_dtype))
         self.register_buffer("patch_scale", block.gamma1.to(sum_dtype))
         self.project = recipe.linear(*scaled(attention.proj, block.gamma1), dtype)
-        self.widen = recipe.linear(block.mlp.fc1.weight, block.mlp.fc1.bias, dtype)
+        self.widen = recipe.linear(block.mlp.fc1.weight, block.mlp.fc1.bias, dtype, gelu=True)
         self.narrow = recipe.linear(*scaled(block.mlp.fc2, block.gamma2), dtype)
 
     def forward(self, summary: Tensor, patches: Tensor, more: bool) -> tuple[Tensor, Tensor]:
@@ -202,7 +192,7 @@ class ClassBlock(nn.Module):
         mean = weights[..., :1] * own + weights[..., 1:] @ others
         value = torch.einsum("nhd,hcd->nhc", mean, self.value_weight).flatten(1) + self.value_bias
         summary = self.norm_out(summary + self.project(value))
-        summary = summary + self.narrow(functional.gelu(self.widen(summary)))
+        summary = summary + self.narrow(self.widen(summary))
         if more:
             patches = torch.addcmul(patches, others, self.patch_scale)
             # The published architecture adds the patches to themselves here.

@@ -57,9 +57,9 @@ def cuda_variants(
             return on_device(network, device, torch.float16)
         recipe = Recipe(torch.float16, torch.float16, input_channels=8)
         if kernels:
-            from histo_platform.encoders.cuda_kernels import cross_covariance, linear_gelu
+            from histo_platform.encoders.cuda_kernels import GeluInProduct, cross_covariance
 
-            recipe = replace(recipe, attention=cross_covariance, linear_gelu=linear_gelu)
+            recipe = replace(recipe, attention=cross_covariance, linear=GeluInProduct)
         return FoldedXcit(network, height, width, recipe).to(device)
 
     def plain(dtype: torch.dtype) -> Model:

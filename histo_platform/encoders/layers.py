@@ -5,19 +5,34 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-class Linear(nn.Module):
-    """Computes, and answers, in the weight's precision."""
+class Layer(nn.Module):
+    """Computes, and answers, in its weight's precision; with `gelu`, the activation too."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor, dtype: torch.dtype, gelu: bool = False
+    ) -> None:
         super().__init__()
-        self.register_buffer("weight", weight.to(dtype))
-        self.register_buffer("bias", None if bias is None else bias.to(dtype))
+        self.register_buffer("weight", self.arrange(weight.to(dtype)))
+        self.register_buffer("bias", bias.to(dtype))
+        self.gelu = gelu
 
+    def arrange(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def activate(self, x: Tensor) -> Tensor:
+        return functional.gelu(x) if self.gelu else x
+
+    def post_op(self) -> tuple[str, list[float], str]:
+        """The activation, in the form that has oneDNN apply it while writing the product."""
+        return ("gelu", [], "none") if self.gelu else ("none", [], "")
+
+
+class Linear(Layer):
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
+        return self.activate(functional.linear(x.to(self.bias.dtype), self.weight, self.bias))
 
 
 class PackedLinear(Linear):
@@ -26,52 +41,47 @@ class PackedLinear(Linear):
     In float32 this also avoids MKL, which leaves most of an AMD core idle.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__(weight, bias, dtype)
+    def arrange(self, weight: Tensor) -> Tensor:
         usual_rows = 784
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, usual_rows)
+        return torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        x = x.to(self.bias.dtype)
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *self.post_op())
 
 
-class Convolution(nn.Module):
-    """3 x 3 with a padding of 1, on channels-last images."""
+class Convolution(Layer):
+    """One of XCiT's two kinds, both 3 x 3 on channels-last images: depthwise, or of stride 2."""
 
-    weight: Tensor
-    bias: Tensor
-
-    def __init__(
-        self, weight: Tensor, bias: Tensor, dtype: torch.dtype, stride: int = 1, groups: int = 1
-    ) -> None:
-        super().__init__()
-        self.register_buffer("weight", weight.to(dtype, memory_format=torch.channels_last))
-        self.register_buffer("bias", bias.to(dtype))
-        self.stride, self.groups = stride, groups
+    def arrange(self, weight: Tensor) -> Tensor:
+        depthwise = weight.shape[1] == 1
+        self.stride, self.groups = (1, len(weight)) if depthwise else (2, 1)
+        return weight.contiguous(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
-        return functional.conv2d(x, self.weight, self.bias, self.stride, 1, 1, self.groups)
+        x = x.to(self.bias.dtype)
+        x = functional.conv2d(x, self.weight, self.bias, self.stride, 1, 1, self.groups)
+        return self.activate(x)
 
 
 class PackedConvolution(Convolution):
     """As `PackedLinear` is to `Linear`."""
 
-    def __init__(
-        self, weight: Tensor, bias: Tensor, dtype: torch.dtype, stride: int = 1, groups: int = 1
-    ) -> None:
-        super().__init__(weight, bias, dtype, stride, groups)
-        self.geometry = ([1, 1], [stride, stride], [1, 1], groups)
-        usual_input = [4, weight.shape[1] * groups, 56, 56]
-        self.weight = torch.ops.mkldnn._reorder_convolution_weight(
-            self.weight, *self.geometry, usual_input
-        )
+    def arrange(self, weight: Tensor) -> Tensor:
+        weight = super().arrange(weight)
+        self.geometry = ([1, 1], [self.stride] * 2, [1, 1], self.groups)
+        usual_input = [4, weight.shape[1] * self.groups, 28, 28]
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, usual_input)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._convolution_pointwise(
-            x.to(self.weight.dtype), self.weight, self.bias, *self.geometry, "none", [], ""
+            x.to(self.bias.dtype), self.weight, self.bias, *self.geometry, *self.post_op()
         )
+
+
+def standardize(x: Tensor, eps: float) -> Tensor:
+    """A layer norm whose scale and shift have been folded into the next layer."""
+    return functional.layer_norm(x, x.shape[-1:], eps=eps)
 
 
 def batch_norm_affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
