@@ -46,7 +46,7 @@ class TmaSettings(ArraySettings):
             *("liver", "kidney", "tonsil", "placenta", "spleen"),
         ]
     )
-    """A cell whose words are all among these is a control or marker, and no patient's."""
+    """Words that mark a core as a control or marker, and so no patient's."""
     slides: dict[str, TmaSlideSettings] = Field(default_factory=dict)
     """Settings for single slides, by their path in the slides folder."""
 

@@ -41,10 +41,11 @@ class Cores:
 
 
 def find_cores(
-    overview: np.ndarray, overview_downsample: float, mpp: float, diameter_mm: float | None = None
+    tissue: np.ndarray, overview_downsample: float, mpp: float, diameter_mm: float | None = None
 ) -> Cores:
-    """Cores in a uint8 (h, w, 3) overview. `mpp` serves only to convert a stated diameter."""
-    mask, shrink = _resized(_stained(overview), LARGEST_SIDE_PX / max(overview.shape))
+    """Cores in the overview's bool (h, w) mask. `mpp` serves only to convert a stated diameter."""
+    mask = _stained(tissue) if tissue.ndim == 3 else tissue.astype(np.uint8)
+    mask, shrink = _resized(mask, LARGEST_SIDE_PX / max(mask.shape))
     downsample = overview_downsample / shrink
     radius = diameter_mm * 500 / mpp / downsample if diameter_mm else _common_radius(mask)
     if not SMALLEST_RADIUS_PX <= radius <= max(mask.shape):
@@ -57,9 +58,9 @@ def find_cores(
     if not len(centres):
         return Cores(*np.empty((4, 0)))
     centres = centres[np.lexsort(centres.T)]
-    radii, tissue = _measure(mask, centres, radius)
+    radii, shares = _measure(mask, centres, radius)
     x, y = (centres.T + 0.5) * downsample
-    return Cores(x, y, radii * downsample, tissue)
+    return Cores(x, y, radii * downsample, shares)
 
 
 def core_of_tiles(cores: Cores, x: np.ndarray, y: np.ndarray, size: float) -> np.ndarray:

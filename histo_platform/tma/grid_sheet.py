@@ -18,11 +18,12 @@ from histo_platform.tma.positions import (
     line_label,
     patient_in,
     position_name,
+    sector_numbers,
     sheet_lines,
 )
 
 MOST_CELLS = 40_000
-_HEADING = re.compile(r"(sector|block|tma|slide|array|layout)\b|#|.*:(\s|$)", re.IGNORECASE)
+_HEADING = re.compile(r"(sector|block|tma|slide|array|layout)\b|# |sep=|.*:(\s|$)", re.IGNORECASE)
 
 
 def read_grid(cells: Cells, source: str, headers: Headers | None, settings: TmaSettings) -> Layout:
@@ -40,17 +41,15 @@ def read_grid(cells: Cells, source: str, headers: Headers | None, settings: TmaS
 
     texts = table[np.ix_(used_rows, used_columns)]
     places = [(i, j) for i, j in np.argwhere(filled[np.ix_(used_rows, used_columns)]).tolist()]
-    sectors = sorted({(rows.sectors[i], columns.sectors[j]) for i, j in places})
-    sector_names = {sector: str(number) for number, sector in enumerate(sectors, start=1)}
     positions = {
         (i, j): Position(
-            sector=sector_names[rows.sectors[i], columns.sectors[j]],
+            sector=sector,
             row=rows.names[i],
             column=columns.names[j],
             name=position_name(rows.names[i], columns.names[j]),
             patient_id=patient_in(texts[i, j], settings),
         )
-        for i, j in places
+        for (i, j), sector in zip(places, sector_numbers(places, rows, columns), strict=True)
     }
     return Layout(source, rows, columns, positions)
 
@@ -103,25 +102,38 @@ def _split_headers(
 
 
 def _under_titles(table: np.ndarray) -> np.ndarray:
-    """From the row of column headers on, if only single cells come before it."""
-    for start, row in enumerate(table):
-        if np.count_nonzero(row != "") > 1:
-            rest = _trimmed(table[start:])
-            return rest if _counts(rest[0, 1:]) and _counts(rest[1:, 0]) else table
-    return table
+    """The table with both its headers, if it has them, less single cells above and below it."""
+    several = np.flatnonzero(np.count_nonzero(table != "", axis=1) > 1)
+    if not len(several):
+        return table
+    rest = table[several[0] :].copy()
+    footer = rest[several[-1] - several[0] + 1 :]
+    footer[:, 0] = ""
+    rest = _trimmed(rest)
+    return rest if _has_both_headers(rest) else table
+
+
+def _has_both_headers(table: np.ndarray) -> bool:
+    return _counts(table[0, 1:]) and _counts(table[1:, 0])
 
 
 def _recognise_headers(table: np.ndarray, source: str) -> Headers:
-    if _counts(table[0, 1:]) and _counts(table[1:, 0]):
+    if _has_both_headers(table):
         return "both"
     sides: dict[Headers, np.ndarray] = {"top": table, "left": table.T}
     for side, lines in sides.items():
-        if not _counts(lines[0]):
+        if not _counts(lines[0]) or {"0", "1", "A"}.isdisjoint(map(line_label, lines[0])):
             continue
         first = [text for text in lines[0] if text]
         rest = {text for text in lines[1:].flat if text}
         if not any(text.isdecimal() for text in first) and not _alike(first[0], rest):
-            return side
+            if lines[0, 0] or np.count_nonzero(lines[:, 0] != "") < len(lines) - 1:
+                return side
+            raise SheetError(
+                f"{source} has headers at the {side}, and unlabelled cells before them "
+                f'({", ".join(lines[1:4, 0])}, ...). State headers = "both" in the TMA settings '
+                f'if these are headers too, or headers = "{side}" if they are cores.'
+            )
         # Patients numbered from 1 carry on counting in the other cells.
         labels = {line_label(text) for text in rest}
         numbers = [label_number(line_label(text) or "0") for text in first]
@@ -146,7 +158,7 @@ def _counts(cells: np.ndarray) -> bool:
     """Whether these cells count 1, 2, 3 or A, B, C, up or down, with the odd skip or restart."""
     labels = [line_label(text) for text in cells if text]
     numbers = [label_number(label) for label in labels if label]
-    if len(numbers) < 2 or len(numbers) < len(labels) or min(numbers) > 1:
+    if len(numbers) < 2 or len(numbers) < len(labels):
         return False
     steps = [after - before for before, after in pairwise(numbers)]
     return max(steps.count(1), steps.count(-1)) >= 0.6 * len(steps)

@@ -175,6 +175,18 @@ def _fault(
             f"{_some(names)}. Every core needs a cell of its own; write 'control' for one that "
             "is no patient's."
         )
+    lost_rows, lost_columns = _lost_lines(placement, cores, layout)
+    if placement.odd_gaps and (lost_rows or lost_columns):
+        return (
+            "Their gaps differ, so a gap between sectors cannot be told from a lost row or column. "
+            "Leave a blank row or column in the sheet wherever the array has a gap, and only there."
+        )
+    unexplained = filled[lost_rows].any() or filled[:, lost_columns].any()
+    if unexplained and np.count_nonzero(cores.whole & ~grid.on_grid) > 1:
+        return (
+            "The cores off the grid may be a row or column that seems lost. If they are not, "
+            "state missing_rows or missing_columns for the slide."
+        )
     unlisted = cores.whole & ~placement.placed
     beyond = unlisted & grid.on_grid
     lacks_a_line = any(

@@ -19,6 +19,7 @@ from histo_platform.tma.positions import (
     line_label,
     patient_in,
     position_name,
+    sector_numbers,
     sheet_lines,
 )
 
@@ -81,16 +82,18 @@ def read_list(
     rows, row_of = _lines([(bands[c.sector][0], c.row, c.sector) for c in cores], source)
     columns, column_of = _lines([(bands[c.sector][1], c.column, c.sector) for c in cores], source)
     check_size(source, len(rows), len(columns))
+    places = list(zip(row_of, column_of, strict=True))
+    numbers = sector_numbers(places, rows, columns)
     repeated = len({(core.row, core.column) for core in cores}) < len(cores)
     positions = {
         (i, j): Position(
-            sector=core.sector or "1",
+            sector=core.sector or number,
             row=core.row,
             column=core.column,
             name=position_name(core.row, core.column, core.sector if repeated else None),
             patient_id=patient_in(core.text, settings),
         )
-        for core, i, j in zip(cores, row_of, column_of, strict=True)
+        for core, (i, j), number in zip(cores, places, numbers, strict=True)
     }
     return Layout(source, rows, columns, positions)
 

@@ -92,12 +92,12 @@ def rivals(
     best: Placement, others: list[Placement], whole: np.ndarray, filled: np.ndarray
 ) -> list[Placement]:
     """The placements that put some core elsewhere than `best` does, and are not ruled out."""
+    stragglers = _stragglers(best, whole, filled)
     # A sheet that leaves out one thing may leave out another, so one conflict is not enough.
-    enough = best.conflicts + (2 if best.conflicts else 1)
+    enough = best.conflicts + (2 if best.conflicts or stragglers.any() else 1)
     # Labs leave a marker's cell blank. Where cores fall off, one empty corner may just be a loss.
     complete = np.count_nonzero(whole & best.placed) >= NEARLY_COMPLETE * filled.sum()
     blanks_excused = int(np.count_nonzero(~filled) == 1 and not complete)
-    stragglers = _stragglers(best, whole, filled)
 
     def is_rival(other: Placement) -> bool:
         excused = min(other.on_blanks, blanks_excused) + (stragglers & ~other.placed).sum()

@@ -8,6 +8,7 @@ import numpy as np
 
 from histo_platform.errors import SheetError
 from histo_platform.settings.tma import TmaSettings
+from histo_platform.sheets import is_missing
 
 MOST_LINES = 100
 
@@ -59,6 +60,15 @@ def sheet_lines(labels: Sequence[str], gaps: Sequence[bool]) -> SheetLines:
     return SheetLines(names, [0, *np.cumsum(gaps, dtype=int).tolist()])
 
 
+def sector_numbers(
+    places: Sequence[tuple[int, int]], rows: SheetLines, columns: SheetLines
+) -> list[str]:
+    """For each place, its sector among those that the gaps make, counted in reading order."""
+    sectors = [(rows.sectors[i], columns.sectors[j]) for i, j in places]
+    numbers = {sector: str(number) for number, sector in enumerate(sorted(set(sectors)), start=1)}
+    return [numbers[sector] for sector in sectors]
+
+
 def check_size(source: str, rows: int, columns: int) -> None:
     if not rows:
         raise SheetError(f"{source} lists no cores. Enter a patient's ID for each position.")
@@ -105,7 +115,11 @@ def is_blank(text: str, settings: TmaSettings) -> bool:
 def patient_in(text: str, settings: TmaSettings) -> str | None:
     """The patient's ID in a cell that is not blank, or None for a control or marker."""
     controls = {word.casefold() for word in settings.control_words}
-    # `Liver control 2` is a control, but `Liver12` and `X-12` are IDs.
-    words = [word for word in re.findall(r"[^\W_]+", text.casefold()) if not word.isdecimal()]
-    all_controls = bool(words) and words != ["x"] and controls.issuperset(words)
-    return None if all_controls or text.casefold() in controls else text
+    # Cells that say `?` or `#REF!` would otherwise be pooled into one patient.
+    if text.casefold() in controls or is_missing(text) or re.fullmatch(r"#.*[!?]", text):
+        return None
+    # `Normal liver` and `Control 2` are controls, but `P12 liver` and `X-12` are IDs.
+    words = {word for word in re.findall(r"[^\W_]+", text.casefold()) if not word.isdecimal()}
+    named = {word for word in words & controls if len(word) > 1}
+    numbered = any(map(str.isdecimal, text))
+    return None if named and (named == words or not numbered) else text

@@ -12,7 +12,8 @@ import cv2
 import numpy as np
 import xlsxwriter
 
-from histo_platform.tma.cores import Cores
+from histo_platform.slides.tissue import find_tissue
+from histo_platform.tma.cores import Cores, find_cores
 from histo_platform_tests.slide_files import GLASS, glass, tissue_pixels, write_slide
 
 CORNERS = ("top-left", "top-right", "bottom-left", "bottom-right")
@@ -125,6 +126,10 @@ def _damage(x, y, rng):
     holed = np.sin(7 * along) * np.sin(7 * aside) < 0.3
     hollow = np.hypot(x, y) > 0.6
     return (pale, torn, partial, holed, hollow)[rng.integers(5)]
+
+
+def cores_in(pixels, downsample=1, mpp=1, diameter_mm=None):
+    return find_cores(find_tissue(pixels).tissue, downsample, mpp, diameter_mm)
 
 
 def with_headers(cells):

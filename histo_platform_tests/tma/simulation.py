@@ -10,10 +10,9 @@ import numpy as np
 
 from histo_platform.errors import SheetError
 from histo_platform.settings.tma import TmaSettings, TmaSlideSettings
-from histo_platform.tma.cores import find_cores
 from histo_platform.tma.grid_sheet import read_grid
 from histo_platform.tma.layout import match_layout
-from histo_platform_tests.tma.arrays import ORIENTATIONS, block, cut, paint, with_marker
+from histo_platform_tests.tma.arrays import ORIENTATIONS, block, cores_in, cut, paint, with_marker
 
 PITCH_PX = 32
 
@@ -118,7 +117,7 @@ def outcome(seed, pixels=False, **kind):
     cores = section.cores(PITCH_PX)
     if pixels:
         radius, damage = rng.uniform(0.25, 0.48), rng.uniform(0, 0.3)
-        cores = find_cores(paint(section, PITCH_PX, radius, damage, 15, seed), 1, 1, None)
+        cores = cores_in(paint(section, PITCH_PX, radius, damage, 15, seed))
     layout = read_grid(cells.tolist(), "layout.csv", "none", TmaSettings())
     try:
         credited = match_layout(cores, layout, stated)["patient_id"].to_list()
@@ -141,11 +140,11 @@ def tally(seeds, pixels=False, **kind):
     return counts
 
 
-def main(arrays=500):
+def main(arrays=300):
     print("| Array | From | Right | Refused | Wrong | Cores credited |\n" + "|---" * 6 + "|")
     for number, (name, kind) in enumerate((TRUE_SHEETS | FALSE_SHEETS).items()):
         for pixels, count in ((False, arrays), (True, arrays // 5)):
-            first = (2 * number + pixels + 1) * 1_000_000
+            first = (2 * number + pixels + 1) * 1_000_000 + 500_000
             counts = tally(range(first, first + count), pixels, **kind)
             share = f"{counts['credited'] / counts['present']:.1%}" if counts["present"] else ""
             verdicts = " | ".join(str(counts[key]) for key in ("right", "refused", "wrong"))
