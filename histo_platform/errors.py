@@ -1,5 +1,9 @@
 """Errors meant for users. Each message names the file or key, the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class HistoError(Exception):
     """Something that the user can mend; shown without a traceback."""
@@ -19,3 +23,19 @@ class SlideError(HistoError):
 
 class SheetError(HistoError):
     """A table that a user typed or saved is unreadable, conflicting or ambiguous."""
+
+
+class StorageError(HistoError):
+    """The study's folder cannot be written."""
+
+
+@contextmanager
+def storage_error(folder: Path) -> Iterator[None]:
+    """Turn a failure to write under `folder` into a message for the user."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Could not write under {folder}: {error}. Free some space there (`histo gc` drops "
+            "superseded files) or mend its permissions, then run again. What was finished is kept."
+        ) from error

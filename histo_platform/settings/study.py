@@ -1,0 +1,84 @@
+"""`histo.toml` as a whole: read, checked, and refused with the key, the value and the remedy."""
+
+import difflib
+import json
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from histo_platform.errors import SettingsError
+from histo_platform.settings.clusters import ClusterSettings
+from histo_platform.settings.cohort import CohortSettings
+from histo_platform.settings.encoder import EncoderSettings
+from histo_platform.settings.operations import ArrivalSettings, ComputeSettings, DagsterSettings
+from histo_platform.settings.section import Section
+from histo_platform.settings.survival import SurvivalSettings
+from histo_platform.settings.tiles import TileSettings
+
+
+class Settings(Section):
+    tiles: TileSettings = TileSettings()
+    encoder: EncoderSettings = EncoderSettings()
+    clusters: ClusterSettings = ClusterSettings()
+    survival: SurvivalSettings = SurvivalSettings()
+    arrivals: ArrivalSettings = ArrivalSettings()
+    compute: ComputeSettings = ComputeSettings()
+    dagster: DagsterSettings = DagsterSettings()
+    cohorts: dict[str, CohortSettings] = {}  # noqa: RUF012
+
+    def cohort(self, name: str) -> CohortSettings:
+        return self.cohorts.get(name) or CohortSettings()
+
+
+def load_settings(path: Path) -> Settings:
+    if not path.exists():
+        return Settings()
+    try:
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes (single ones around "
+            "backslashes), and numbers a decimal point."
+        ) from None
+    try:
+        return Settings.model_validate(written)
+    except ValidationError as error:
+        faults = dict.fromkeys(_explain(fault, written) for fault in error.errors())
+        raise SettingsError("\n".join(f"{path}: {fault}" for fault in faults)) from None
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The section that a field holds, whether plainly, optionally or as a dictionary's values."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
+
+
+def _explain(fault: Mapping[str, Any], written: Any) -> str:
+    keys: list[str] = []
+    section: type[Section] = Settings
+    # Pydantic's location also holds the names of a union's members, which the user never wrote.
+    for part in fault["loc"]:
+        if isinstance(written, dict) and part in written:
+            keys.append(part)
+            written = written[part]
+            if field := section.model_fields.get(part):
+                section = section_in(field.annotation) or section
+    key = ".".join(keys)
+    setting = f"{key} = {json.dumps(written, default=str, ensure_ascii=False)}"
+    if fault["type"] == "extra_forbidden":
+        allowed = list(section.model_fields)
+        close = difflib.get_close_matches(keys[-1].lower(), allowed, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        return f"{setting} is not a setting.{hint} Allowed here: {', '.join(allowed)}."
+    if fault["type"] == "missing":
+        return f"{setting} also needs {fault['loc'][-1]}."
+    if fault["type"] == "model_type":
+        return f"{setting}: should be a table with the keys {', '.join(section.model_fields)}."
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{setting}: {message.rstrip('.')}."

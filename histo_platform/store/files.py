@@ -1,0 +1,87 @@
+"""Naming files after their inputs, and making them appear whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+UNFINISHED = ".unfinished-"
+_CHUNK_BYTES = 8 << 20
+
+
+def digest(*inputs: Any) -> str:
+    """A name for JSON-like inputs."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(inputs, sort_keys=True).encode())
+
+
+def hash_files(paths: Iterable[Path], on_chunk: Callable[[], None] = lambda: None) -> str:
+    """XXH3-128 of the files' bytes, one after another."""
+    state = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                state.update(chunk)
+                on_chunk()
+    return state.hexdigest()
+
+
+def read_json(path: Path | str) -> Any:
+    """The file's content, or None when there is no such file."""
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123 (read by the ten thousand)
+            return json.load(file)
+    except FileNotFoundError:
+        return None
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, json.dumps(content).encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = unfinished_beside(path)
+    try:
+        unfinished.write_bytes(content)
+        flush_to_disk(unfinished)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Fill a folder that then appears at `path`. If another writer was first, theirs stays."""
+    unfinished = unfinished_beside(path)
+    unfinished.mkdir(parents=True)
+    try:
+        yield unfinished
+        for file in filter(Path.is_file, unfinished.rglob("*")):
+            flush_to_disk(file)
+        try:
+            unfinished.rename(path)
+        except OSError:
+            if not path.is_dir():
+                raise
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renamed first, so that an interruption never leaves half a folder under a finished name."""
+    shutil.rmtree(path.rename(unfinished_beside(path)))
+
+
+def unfinished_beside(path: Path) -> Path:
+    return path.with_name(f"{UNFINISHED}{uuid.uuid4().hex}")
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,31 @@
+"""Names inside a study's storage folder. `result=` is a Hive partition, so DuckDB skips files."""
+
+from pathlib import Path
+
+TILES = "tiles.parquet"
+EMBEDDINGS = "embeddings.parquet"
+THUMBNAIL = "thumbnail.jpg"
+CORES = "cores.json"
+RESULT = "result.json"
+TILE_CLUSTERS = "tile_clusters.parquet"
+COUNTS = "counts.json"
+
+RESULTS = "results"
+ASSIGNMENTS = "assignments"
+TABLES = "tables"
+
+
+def result_place(result_id: str) -> str:
+    return f"{RESULTS}/result={result_id}"
+
+
+def assignment_place(model_id: str, result_id: str) -> str:
+    return f"{ASSIGNMENTS}/{model_id}/result={result_id}"
+
+
+def tables_place(tables_id: str) -> str:
+    return f"{TABLES}/{tables_id}"
+
+
+def result_folder(storage: Path, result_id: str) -> Path:
+    return storage / result_place(result_id)

@@ -1,0 +1,72 @@
+"""One small record per slide. Replacing it is the commit: records say what is done."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from histo_platform.store.files import read_json, write_json
+from histo_platform.store.study import Study
+
+
+@dataclass(frozen=True)
+class SlideResult:
+    """What was found in one slide's content under one recipe."""
+
+    result_id: str
+    recipe_id: str
+    mpp: float
+    width: int
+    height: int
+    origin: list[int]
+    scanner: str
+    n_tiles: int
+    dim: int
+    dropped: dict[str, int]
+    empty_reason: str | None
+    weights_hash: str
+    code_version: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class SlideRecord:
+    """The last attempt at a slide: a result, or the reason why there is none."""
+
+    slide_id: str
+    cohort: str
+    file: str
+    stem: str
+    size: int
+    mtime_ns: int
+    recipe_id: str
+    content_hash: str | None = None
+    result: SlideResult | None = None
+    reason: str | None = None
+    passing_failures: int = 0
+    """Attempts in a row that failed for a cause that may go away; 0 when the file is at fault."""
+    imported: bool = False
+    """The embeddings came from another tool, so there is no file to miss."""
+
+
+def read_records(study: Study) -> dict[str, SlideRecord]:
+    folder = _folder(study)
+    records = {}
+    for name in os.listdir(folder) if folder.exists() else []:  # noqa: PTH208
+        if name.endswith(".json") and (fields := read_json(f"{folder}/{name}")):
+            result = fields.pop("result")
+            records[fields["slide_id"]] = SlideRecord(
+                **fields, result=SlideResult(**result) if result else None
+            )
+    return records
+
+
+def commit_record(study: Study, record: SlideRecord) -> None:
+    write_json(_folder(study) / f"{record.slide_id}.json", asdict(record))
+
+
+def remove_record(study: Study, slide_id: str) -> None:
+    (_folder(study) / f"{slide_id}.json").unlink(missing_ok=True)
+
+
+def _folder(study: Study) -> Path:
+    return study.storage / "records"

@@ -1,0 +1,93 @@
+"""A slide's tiles, embeddings and thumbnail, in a folder named after their inputs.
+
+Needs only PyArrow, so that a bare GPU worker can write them.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from histo_platform.embedding.job import EmbeddedSlide
+from histo_platform.store.code_version import code_version
+from histo_platform.store.files import new_folder, read_json, write_json
+from histo_platform.store.places import CORES, EMBEDDINGS, RESULT, THUMBNAIL, TILES
+from histo_platform.store.records import SlideResult
+
+ROW_GROUP_TILES = 2048
+
+
+def write_result(
+    folder: Path, slide: EmbeddedSlide, recipe_id: str = "", weights_hash: str = ""
+) -> SlideResult:
+    n_tiles, dim = slide.embeddings.shape
+    tile_id = np.arange(n_tiles, dtype=np.int32)
+    result = SlideResult(
+        result_id=folder.name.rpartition("=")[2],
+        recipe_id=recipe_id,
+        mpp=float(slide.mpp),
+        width=int(slide.width),
+        height=int(slide.height),
+        origin=[int(offset) for offset in slide.origin],
+        scanner=slide.scanner,
+        n_tiles=n_tiles,
+        dim=dim,
+        dropped={reason: int(count) for reason, count in slide.dropped.items()},
+        empty_reason=slide.empty_reason,
+        weights_hash=weights_hash,
+        code_version=code_version(),
+        seconds=slide.seconds,
+    )
+    tiles = {
+        "tile_id": tile_id,
+        "x": slide.x.astype(np.int32),
+        "y": slide.y.astype(np.int32),
+        "size": np.full(n_tiles, slide.size, np.int32),
+        "tissue": slide.tissue.astype(np.float32),
+        "sharpness": slide.sharpness.astype(np.float32),
+        "pen": slide.pen.astype(np.float32),
+        "core": pa.array(slide.core.astype(np.int32), mask=slide.core < 0),
+    }
+    # Elements that cannot be null are read four times as fast.
+    vectors = pa.FixedSizeListArray.from_arrays(
+        pa.array(slide.embeddings.reshape(-1)),
+        type=pa.list_(pa.field("element", pa.float16(), nullable=False), dim),
+    )
+    with new_folder(folder) as unfinished:
+        pq.write_table(pa.table(tiles), unfinished / TILES)
+        pq.write_table(
+            pa.table({"tile_id": tile_id, "embedding": vectors}),
+            unfinished / EMBEDDINGS,
+            row_group_size=ROW_GROUP_TILES,
+            compression="none",
+            use_dictionary=False,
+            write_statistics=["tile_id"],
+        )
+        (unfinished / THUMBNAIL).write_bytes(slide.thumbnail)
+        if slide.cores is not None:
+            cores = {name: values.tolist() for name, values in asdict(slide.cores).items()}
+            write_json(unfinished / CORES, cores)
+        write_json(unfinished / RESULT, asdict(result))
+    return read_result(folder) or result
+
+
+def read_result(folder: Path) -> SlideResult | None:
+    fields = read_json(folder / RESULT)
+    return SlideResult(**fields) if fields else None
+
+
+def read_tiles(folder: Path, columns: list[str]) -> pa.Table:
+    return pq.ParquetFile(folder / TILES).read(columns, use_threads=False)
+
+
+def read_embeddings(folder: Path, groups: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+    """float32 (n, dim) for each row group, or for the chosen ones, so memory stays bounded."""
+    with pq.ParquetFile(folder / EMBEDDINGS) as file:
+        for group in range(file.num_row_groups) if groups is None else groups:
+            table = file.read_row_group(group, ["embedding"], use_threads=False)
+            vectors = table["embedding"].combine_chunks()
+            values = vectors.flatten().cast(pa.float32()).to_numpy()
+            yield values.reshape(-1, vectors.type.list_size)

@@ -1,0 +1,86 @@
+"""The published catalogs. Each is a numbered folder, and `histo.duckdb` links to the newest.
+
+A folder holds the file that clients open, a spare copy for when one of them has locked it,
+a summary of what was published, and the list of stored files that its tables use.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from histo_platform.store.files import read_json
+from histo_platform.store.study import CATALOG_FILE, Study
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+
+    @property
+    def file(self) -> Path:
+        return self.folder / CATALOG_FILE
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{CATALOG_FILE}.wal"
+
+    @property
+    def spare(self) -> Path:
+        return self.folder / "spare" / CATALOG_FILE
+
+    @property
+    def summary_file(self) -> Path:
+        return self.folder / "summary.json"
+
+    @property
+    def uses_file(self) -> Path:
+        return self.folder / "uses.json"
+
+    @property
+    def seen_file(self) -> Path:
+        """The file's stamp and the analyst's objects in it, when they were last carried over."""
+        return self.folder / "seen.json"
+
+    def stamp(self) -> list[list[int]]:
+        stats = (path.stat() for path in (self.file, self.log) if path.exists())
+        return [[stat.st_size, stat.st_mtime_ns] for stat in stats]
+
+    def is_edited(self) -> bool:
+        return bool(read_json(self.seen_file)["stamp"] != self.stamp())
+
+
+def snapshots(study: Study) -> list[Snapshot]:
+    """Oldest first."""
+    folders = (study.storage / "catalogs").glob("[0-9]*")
+    return [Snapshot(folder) for folder in sorted(folders)]
+
+
+def last_summary(study: Study) -> dict[str, Any] | None:
+    summaries = (read_json(snapshot.summary_file) for snapshot in reversed(snapshots(study)))
+    return next(filter(None, summaries), None)
+
+
+def published_summary(study: Study) -> dict[str, Any] | None:
+    """What `histo.duckdb` shows; None when it is missing, or was built for another place."""
+    existing = snapshots(study)
+    if not existing or study.catalog.resolve() != existing[-1].file.resolve():
+        return None
+    summary = read_json(existing[-1].summary_file)
+    return summary if summary and summary["root"] == str(study.root) else None
+
+
+def has_edits_to_carry(study: Study) -> bool:
+    """Whether a client has written to a superseded snapshot, and has let go of it."""
+    return any(
+        old.is_edited() and not is_open(old, writers_only=True) for old in snapshots(study)[:-1]
+    )
+
+
+def is_open(snapshot: Snapshot, writers_only: bool = False) -> bool:
+    import duckdb
+
+    try:
+        duckdb.connect(snapshot.file, read_only=writers_only).close()
+    except duckdb.Error:
+        return True
+    return False
