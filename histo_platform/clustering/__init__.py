@@ -1,0 +1,1 @@
+"""K-means on embeddings, and the cluster fractions of patients."""

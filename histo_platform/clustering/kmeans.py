@@ -1,0 +1,34 @@
+"""Mini-batch k-means on L2-normalised embeddings."""
+
+import numpy as np
+
+SEED = 0
+
+
+def unit_length(embeddings: np.ndarray) -> np.ndarray:
+    return embeddings / _lengths(embeddings)[:, None]
+
+
+def fit_centroids(sample: np.ndarray, k: int) -> np.ndarray:
+    """float32 (k, dim) from unit-length rows (n, dim), numbered from the largest cluster down."""
+    from sklearn.cluster import MiniBatchKMeans
+    from threadpoolctl import threadpool_limits
+
+    kmeans = MiniBatchKMeans(k, batch_size=max(4096, 4 * k), n_init=3, random_state=SEED)
+    # With one thread, the sums and so the centroids do not depend on the machine's core count.
+    with threadpool_limits(1):
+        kmeans.fit(sample)
+    sizes = np.bincount(kmeans.labels_, minlength=k)
+    return kmeans.cluster_centers_[np.argsort(-sizes, kind="stable")].astype(np.float32)
+
+
+def assign(embeddings: np.ndarray, centroids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's nearest centroid (n,), and its distance to it (n,) once normalised."""
+    projections = embeddings @ centroids.T / _lengths(embeddings)[:, None]
+    squared = 1 - 2 * projections + np.einsum("kd,kd->k", centroids, centroids)
+    nearest = squared.argmin(axis=1)
+    return nearest, np.sqrt(squared[np.arange(len(nearest)), nearest].clip(min=0))
+
+
+def _lengths(embeddings: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("nd,nd->n", embeddings, embeddings)).clip(min=1e-12)

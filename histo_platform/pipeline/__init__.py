@@ -1,0 +1,1 @@
+"""What is stale, and the steps that join the science to storage."""

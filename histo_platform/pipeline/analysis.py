@@ -1,0 +1,101 @@
+"""Bringing every cohort level with the stored slides, then publishing them all at once.
+
+Tables are published from here alone, which is why they always agree with one another.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from histo_platform.errors import HistoError, storage_error
+from histo_platform.pipeline import cohort_steps
+from histo_platform.pipeline.assigning import assign_slides
+from histo_platform.pipeline.cluster_model import ModelUpdate, update_model
+from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.pipeline.plan import CohortPlan, Plan
+from histo_platform.pipeline.publication import publish_study
+from histo_platform.pipeline.roster import make_roster, usable
+from histo_platform.store.cohort_tables import Stored
+from histo_platform.store.models import ClusterModel, read_state
+from histo_platform.store.records import remove_record
+from histo_platform.store.study import Study
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Analysis:
+    clusters: ModelUpdate
+    cohorts: dict[str, CohortState]
+    summary: dict[str, Any]
+    """As published beside the catalog."""
+
+
+def analyse(plan: Plan) -> Analysis:
+    """The caller holds the writer's lock. A step whose inputs are unchanged is only looked up."""
+    study = plan.study
+    with storage_error(study.root):
+        clusters = update_model(plan)
+        for cohort in plan.cohorts:
+            for slide_id in cohort.removed:
+                remove_record(study, slide_id)
+        kept = [
+            cohort for cohort in plan.cohorts if cohort.slides or cohort.name in study.cohorts()
+        ]
+        cohorts = {cohort.name: _analyse_cohort(study, cohort, clusters.model) for cohort in kept}
+        if clusters.model:
+            for state in cohorts.values():
+                _validate_and_report(study, state, cohorts, clusters.model)
+        published = replace(plan, cohorts=kept, models=read_state(study))
+        summary = publish_study(published, clusters, list(cohorts.values()))
+    return Analysis(clusters, cohorts, summary)
+
+
+def _analyse_cohort(study: Study, plan: CohortPlan, model: ClusterModel | None) -> CohortState:
+    cohort = CohortState(plan, make_roster(study, plan), list(plan.notes))
+    if tma := study.settings.cohort(plan.name).tma:
+        from histo_platform.pipeline.microarrays import credit_microarrays
+
+        credit_microarrays(study, cohort, tma)
+    if plan.clinical_hash:
+        _attempt(cohort, "patients", lambda: cohort_steps.patients_step(study, cohort))
+    if not model or not usable(cohort.roster):
+        return cohort
+    result_ids = [entry.result.result_id for entry in usable(cohort.roster)]
+    cohort.counts = assign_slides(study, model, result_ids)
+    cohort.steps["cluster_fractions"] = cohort_steps.fractions_step(study, cohort, model)
+    if "patients" in cohort.steps:
+        _attempt(cohort, "survival_models", lambda: cohort_steps.survival_step(study, cohort))
+        if plan.pending and "survival_models" not in cohort.steps:
+            cohort.notes.append("Survival models wait until every slide is embedded.")
+    elif not plan.clinical_hash:
+        cohort.notes.append("No clinical table, so this cohort stops at cluster fractions.")
+    return cohort
+
+
+def _validate_and_report(
+    study: Study, cohort: CohortState, cohorts: dict[str, CohortState], model: ClusterModel
+) -> None:
+    if "survival_models" not in cohort.steps:
+        return
+    if source := cohorts.get(study.settings.cohort(cohort.name).validate_with or ""):
+        _attempt(cohort, "validation", lambda: cohort_steps.validation_step(study, cohort, source))
+    _attempt(cohort, "reports", lambda: cohort_steps.report_step(study, cohort, model))
+
+
+def _attempt(cohort: CohortState, step: str, run: Callable[[], Stored | None]) -> None:
+    """One cohort's fault must not keep the others' tables from being published."""
+    try:
+        stored = run()
+    except HistoError as error:
+        cohort.faults[step] = str(error)
+    except OSError:
+        raise
+    except Exception as error:
+        logger.exception("%s failed for %s", step, cohort.name)
+        cohort.faults[step] = f"Unexpected {type(error).__name__}: {error}. Please report this."
+    else:
+        if stored:
+            cohort.steps[step] = stored
+            cohort.notes += stored.facts.get("notes", [])

@@ -1,0 +1,62 @@
+"""Freeing stored files that neither a record nor a catalog in use refers to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from histo_platform.store import places
+from histo_platform.store.files import UNFINISHED, read_json, remove_folder
+from histo_platform.store.models import read_state
+from histo_platform.store.publishing import prune_snapshots
+from histo_platform.store.records import read_records
+from histo_platform.store.snapshots import snapshots
+from histo_platform.store.study import Study
+
+
+@dataclass(frozen=True)
+class Freed:
+    kind: str
+    items: int
+    megabytes: float
+
+
+def collect_garbage(study: Study, dry_run: bool = False) -> list[Freed]:
+    """The caller holds the writer's lock. Only what can be computed again is looked at."""
+    if not dry_run:
+        prune_snapshots(study, keep=1)
+    storage, state = study.storage, read_state(study)
+    current = snapshots(study)[-1:] if dry_run else snapshots(study)
+    used = {place for snapshot in current for place in read_json(snapshot.uses_file) or []}
+    for record in read_records(study).values():
+        if record.result:
+            used.add(places.result_place(record.result.result_id))
+            used.add(places.assignment_place(state.in_use or "", record.result.result_id))
+
+    def unused(pattern: str) -> list[Path]:
+        folders = storage.glob(pattern)
+        return [folder for folder in folders if folder.relative_to(storage).as_posix() not in used]
+
+    assignments = unused(f"{places.ASSIGNMENTS}/*/result=*")
+    superseded = {
+        "tiles and embeddings": unused(f"{places.RESULTS}/result=*"),
+        "cluster assignments": [f for f in assignments if f.parent.name not in state.ever_frozen],
+        "cohort tables": unused(f"{places.TABLES}/[!.]*"),
+        "unfinished writes": [
+            path
+            for parent in ("", "*/", f"{places.ASSIGNMENTS}/[!.]*/")
+            for path in storage.glob(f"{parent}{UNFINISHED}*")
+        ],
+    }
+    freed = [
+        Freed(kind, len(paths), round(sum(map(_bytes_in, paths)) / 1e6, 1))
+        for kind, paths in superseded.items()
+    ]
+    for path in [] if dry_run else [path for paths in superseded.values() for path in paths]:
+        if path.is_dir():
+            remove_folder(path)
+        else:
+            path.unlink(missing_ok=True)
+    return freed
+
+
+def _bytes_in(path: Path) -> int:
+    return sum(file.lstat().st_size for file in [path, *path.rglob("*")] if file.is_file())

@@ -1,0 +1,205 @@
+"""The clusters step: when the study's one model is fitted, kept, refitted or frozen."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from histo_platform.errors import SettingsError
+from histo_platform.pipeline.plan import Plan
+from histo_platform.pipeline.roster import make_roster, usable
+from histo_platform.store.code_version import code_version
+from histo_platform.store.files import digest
+from histo_platform.store.models import (
+    ClusterModel,
+    ModelState,
+    read_model,
+    read_state,
+    write_model,
+    write_state,
+)
+from histo_platform.store.places import result_folder
+from histo_platform.store.records import SlideResult
+from histo_platform.store.study import Study
+
+if TYPE_CHECKING:
+    import numpy as np
+
+# Raise when the same embeddings would give other centroids.
+STEP_VERSION = 1
+REFIT_GROWTH = 1.5
+_TILES_PER_GROUP_READ = 16
+
+
+@dataclass(frozen=True)
+class ModelUpdate:
+    model: ClusterModel | None
+    waiting_for: str | None = None
+    """Why there is no model."""
+
+
+def is_frozen(plan: Plan) -> bool:
+    named = bool(plan.study.settings.survival.named_clusters)
+    return plan.models.in_use is not None and (plan.models.frozen or named)
+
+
+def check_frozen(plan: Plan) -> None:
+    """Refuse settings that a frozen model does not fit, before anything is embedded for them."""
+    model = read_model(plan.study, plan.models.in_use)
+    if not model or not is_frozen(plan) or plan.models.refit_requested:
+        return
+    changes = [
+        f"[{section}] {key} (was {was})"
+        for section in ("tiles", "encoder")
+        for key, was in model.space[section].items()
+        if plan.space[section].get(key) != was
+    ]
+    if model.k != plan.study.settings.clusters.k:
+        changes.append(f"[clusters] k (was {model.k})")
+    if changes or model.space != plan.space:
+        raise SettingsError(
+            f"The clusters are frozen, and these no longer match them: "
+            f"{', '.join(changes) or 'the version of the slide step'}. Restore the settings, or "
+            "run `histo clusters refit`, which renumbers the clusters."
+        )
+
+
+def update_model(plan: Plan) -> ModelUpdate:
+    """The caller holds the writer's lock."""
+    check_frozen(plan)
+    study, state, k = plan.study, plan.models, plan.study.settings.clusters.k
+    frozen = is_frozen(plan)
+    if frozen and not state.refit_requested:
+        write_state(study, _freeze(state))
+        return ModelUpdate(read_model(study, state.in_use))
+    cohorts = _cohorts_to_fit(plan)
+    # One model for each combination of settings, so that returning to one refits nothing.
+    slot = digest(plan.space, k, sorted(study.settings.clusters.fit_on or []))
+    model = read_model(study, state.latest.get(slot))
+    results = _results_of(plan, cohorts)
+    n_tiles = sum(result.n_tiles for result in results)
+    waiting_for = _obstacle(plan, cohorts, n_tiles)
+    is_due = not model or state.refit_requested or n_tiles >= REFIT_GROWTH * model.n_tiles
+    if is_due and not waiting_for:
+        model = _fit(plan, cohorts, results)
+        state = replace(
+            state,
+            latest=state.latest | {slot: model.model_id},
+            first_cohorts=state.first_cohorts or cohorts,
+            refit_requested=False,
+        )
+    if model:
+        state = replace(state, in_use=model.model_id)
+        named = bool(study.settings.survival.named_clusters)
+        write_state(study, _freeze(state) if frozen or named else state)
+    return ModelUpdate(model, None if model else waiting_for)
+
+
+def freeze(plan: Plan) -> ClusterModel:
+    model = read_model(plan.study, plan.models.in_use)
+    if not model or (model.space, model.k) != (plan.space, plan.study.settings.clusters.k):
+        raise SettingsError("There are no clusters for these settings yet. `histo run` fits them.")
+    write_state(plan.study, _freeze(plan.models))
+    return model
+
+
+def request_refit(study: Study) -> None:
+    """It stands until it can be met, so an interrupted refit is finished by the next run."""
+    state = read_state(study)
+    if state.in_use and study.settings.survival.named_clusters:
+        raise SettingsError(
+            "[survival] clusters names clusters of the present model, and after a refit those "
+            "names would mean other tissue. Give a number there first."
+        )
+    write_state(study, replace(state, refit_requested=True))
+
+
+def _freeze(state: ModelState) -> ModelState:
+    ever_frozen = sorted({*state.ever_frozen, *filter(None, [state.in_use])})
+    return replace(state, frozen=True, ever_frozen=ever_frozen)
+
+
+def _cohorts_to_fit(plan: Plan) -> list[str]:
+    if stated := plan.study.settings.clusters.fit_on:
+        return sorted(set(stated))
+    present = [cohort.name for cohort in plan.cohorts if cohort.slides]
+    return [name for name in plan.models.first_cohorts if name in present] or present
+
+
+def _results_of(plan: Plan, cohorts: list[str]) -> list[SlideResult]:
+    """In an order that owes nothing to file names or to when the slides came."""
+    results = {
+        entry.result.result_id: entry.result
+        for cohort in plan.cohorts
+        if cohort.name in cohorts
+        for entry in usable(make_roster(plan.study, cohort))
+    }
+    return [results[name] for name in sorted(results)]
+
+
+def _obstacle(plan: Plan, cohorts: list[str], n_tiles: int) -> str | None:
+    k = plan.study.settings.clusters.k
+    if not plan.slides:
+        return plan.waiting_for_slides
+    if pending := sum(len(cohort.pending) for cohort in plan.cohorts if cohort.name in cohorts):
+        return f"Waiting for {pending:,} slides to be embedded before clusters are fitted."
+    if n_tiles < k:
+        return (
+            f"Waiting for more tiles: {k} clusters need at least {k}, and {', '.join(cohorts)} "
+            f"gave {n_tiles}. Add slides, or lower [clusters] k."
+        )
+    return None
+
+
+def _fit(plan: Plan, cohorts: list[str], results: list[SlideResult]) -> ClusterModel:
+    import numpy as np
+
+    from histo_platform.clustering.kmeans import assign, fit_centroids
+    from histo_platform.clustering.sampling import quotas
+
+    study, k = plan.study, plan.study.settings.clusters.k
+    model_id = digest(STEP_VERSION, k, cohorts, [result.result_id for result in results])
+    if fitted_before := read_model(study, model_id):
+        return fitted_before
+    n_tiles = np.array([result.n_tiles for result in results])
+    shares = quotas(n_tiles, k)
+    sample = np.empty((shares.sum(), results[0].dim), np.float32)
+    for result, share, end in zip(results, shares, shares.cumsum(), strict=True):
+        sample[end - share : end] = _draw(study, result, int(share))
+    centroids = fit_centroids(sample, k)
+    chunks = np.array_split(sample, math.ceil(len(sample) / 8192))
+    distances = np.concatenate([assign(chunk, centroids)[1] for chunk in chunks])
+    model = ClusterModel(
+        model_id=model_id,
+        k=k,
+        space=plan.space,
+        fit_on=cohorts,
+        n_slides=len(results),
+        n_tiles=int(n_tiles.sum()),
+        n_sampled=len(sample),
+        far_distance=float(np.quantile(distances, 0.95)),
+        code_version=code_version(),
+    )
+    write_model(study, model, centroids)
+    return model
+
+
+def _draw(study: Study, result: SlideResult, n_tiles: int) -> "np.ndarray":
+    """Unit-length embeddings (n_tiles, dim), from as much of a large slide as variety needs."""
+    import numpy as np
+
+    from histo_platform.clustering.kmeans import unit_length
+    from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings
+
+    rng = np.random.default_rng(int(result.result_id, 16))
+    n_groups = math.ceil(result.n_tiles / ROW_GROUP_TILES)
+    # One more than needed, since the last group may be nearly empty.
+    n_read = min(n_groups, math.ceil(n_tiles / _TILES_PER_GROUP_READ) + 1)
+    groups = np.sort(rng.choice(n_groups, n_read, replace=False))
+    sizes = np.minimum(ROW_GROUP_TILES, result.n_tiles - groups * ROW_GROUP_TILES)
+    counts = rng.multivariate_hypergeometric(sizes, n_tiles)
+    stored = read_embeddings(result_folder(study.storage, result.result_id), groups.tolist())
+    drawn = [
+        rows[rng.choice(len(rows), count, replace=False)]
+        for rows, count in zip(stored, counts, strict=True)
+    ]
+    return unit_length(np.concatenate(drawn))

@@ -1,0 +1,156 @@
+"""The steps of one cohort: fractions, patients, survival models, validation and the report.
+
+Each is stored under its inputs, so it runs again only when one of those has changed.
+"""
+
+from pathlib import Path
+
+import polars as pl
+
+import histo_platform
+from histo_platform.clustering.fractions import cluster_fractions
+from histo_platform.errors import SettingsError
+from histo_platform.pipeline import outcomes
+from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.pipeline.plan import ANALYSIS_VERSION
+from histo_platform.pipeline.roster import usable
+from histo_platform.pipeline.slide_sheet import some_of
+from histo_platform.store.cohort_tables import Computed, Stored, find_stored, stored_or_computed
+from histo_platform.store.models import ClusterModel
+from histo_platform.store.study import Study
+
+_VERSION = (ANALYSIS_VERSION, outcomes.VERSION)
+REPORT_FOLDER = "report"
+
+
+def fractions_step(study: Study, cohort: CohortState, model: ClusterModel) -> Stored:
+    slides = [
+        (entry.result.result_id, cohort.patients_of(entry)) for entry in usable(cohort.roster)
+    ]
+
+    def compute(_: Path) -> Computed:
+        patients: list[str | None] = []
+        clusters, n_tiles = [], []
+        for result_id, patient_of_core in slides:
+            counts = cohort.counts[result_id]
+            patients += map(patient_of_core.get, counts.core)
+            clusters += counts.cluster
+            n_tiles += counts.n_tiles
+        schema = {"patient_id": pl.String, "cluster": pl.Int32, "n_tiles": pl.Int64}
+        counted = pl.DataFrame([patients, clusters, n_tiles], schema, orient="col").drop_nulls()
+        table = cluster_fractions(counted, model.k).with_columns(cohort=pl.lit(cohort.name))
+        return Computed({"cluster_fractions": table}, {"patients": table.height // model.k})
+
+    inputs = ["fractions", _VERSION, cohort.name, model.model_id, slides]
+    return stored_or_computed(study, inputs, compute)
+
+
+def patients_step(study: Study, cohort: CohortState) -> Stored:
+    settings = study.settings.cohort(cohort.name).clinical
+    imaged = {p for entry in usable(cohort.roster) for p in cohort.patients_of(entry).values()}
+
+    def compute(_: Path) -> Computed:
+        read = outcomes.read_patients(
+            cohort.name, study.cohort_folder(cohort.name), settings, imaged
+        )
+        table = read.tables["patients"]
+        facts = {
+            "notes": read.notes,
+            "patients": table.height,
+            "events": int(table["event"].sum()),
+            "with_slides": len(imaged.intersection(table["patient_id"])),
+        }
+        return Computed(read.tables, facts)
+
+    inputs = ["patients", _VERSION, cohort.name, cohort.plan.clinical_hash, settings.model_dump()]
+    return stored_or_computed(study, [*inputs, sorted(imaged)], compute)
+
+
+def survival_step(study: Study, cohort: CohortState) -> Stored | None:
+    """No model is fitted on a cohort whose slides are still coming in."""
+    settings = study.settings.survival
+    fractions, patients = cohort.steps["cluster_fractions"], cohort.steps["patients"]
+
+    def compute(_: Path) -> Computed:
+        fitted = outcomes.model_outcomes(
+            cohort.name, _patients(patients), fractions.table("cluster_fractions"), settings
+        )
+        return Computed(fitted.tables, {"notes": fitted.notes, "models": fitted.saved_models})
+
+    inputs = ["survival", _VERSION, fractions.id, patients.id, settings.model_dump()]
+    if cohort.plan.pending:
+        return find_stored(study, inputs)
+    return stored_or_computed(study, inputs, compute)
+
+
+def validation_step(study: Study, cohort: CohortState, source: CohortState) -> Stored | None:
+    """Both cohorts' fractions come from the model in use, so their clusters are the same."""
+    theirs = {entry.slide.content_hash for entry in usable(source.roster)}
+    if shared := [e.slide.file for e in usable(cohort.roster) if e.slide.content_hash in theirs]:
+        raise SettingsError(
+            f'[cohorts.{cohort.name}] validate_with = "{source.name}" is refused, because both '
+            f"cohorts hold the slides {some_of(shared)}. Remove them from one."
+        )
+    fitted = source.steps.get("survival_models")
+    if not fitted or cohort.plan.pending:
+        cohort.notes.append(f"External validation waits for {source.name}'s survival models.")
+        return None
+    fractions, patients = cohort.steps["cluster_fractions"], cohort.steps["patients"]
+    settings = study.settings.survival
+
+    def compute(_: Path) -> Computed:
+        scored = outcomes.validate_outcomes(
+            cohort.name,
+            source.name,
+            fitted.facts["models"],
+            _patients(patients),
+            fractions.table("cluster_fractions"),
+            settings,
+        )
+        return Computed(scored.tables, {"notes": scored.notes})
+
+    inputs = ["validation", _VERSION, fitted.id, fractions.id, patients.id]
+    return stored_or_computed(study, inputs, compute)
+
+
+def report_step(study: Study, cohort: CohortState, model: ClusterModel) -> Stored:
+    settings = study.settings
+    synthetic = settings.cohort(cohort.name).synthetic
+    names = ("patients", "survival_models", "validation")
+    sources = [cohort.steps[name] for name in names if name in cohort.steps]
+
+    def compute(folder: Path) -> Computed:
+        from histo_platform.pipeline.sample_tiles import typical_tiles
+        from histo_platform.reports.page import Methods, write_report
+
+        methods = Methods(
+            encoder=settings.encoder.name,
+            tiles=settings.tiles,
+            k=model.k,
+            fit_cohorts=model.fit_on,
+            version=histo_platform.__version__,
+            survival=settings.survival,
+        )
+        report = write_report(
+            folder / REPORT_FOLDER,
+            cohort.name,
+            {name: table for source in sources for name, table in source.tables().items()},
+            [note for source in sources for note in source.facts["notes"]],
+            methods,
+            lambda cluster: typical_tiles(study, cohort, model, cluster),
+            synthetic=synthetic,
+        )
+        for name, png in report.figures.items():
+            (folder / f"{name}.png").write_bytes(png)
+        return Computed(facts={"sentences": report.sentences, "figures": list(report.figures)})
+
+    inputs = ["report", _VERSION, [source.id for source in sources], synthetic]
+    stored = stored_or_computed(study, inputs, compute)
+    pages = stored.folder / REPORT_FOLDER
+    files = (file for file in sorted(pages.rglob("*")) if file.is_file())
+    cohort.report_files |= {file.relative_to(pages).as_posix(): file for file in files}
+    return stored
+
+
+def _patients(stored: Stored) -> outcomes.Patients:
+    return outcomes.Patients(stored.tables(), stored.facts["notes"])

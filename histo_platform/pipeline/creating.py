@@ -1,0 +1,33 @@
+"""A new study, whose tables exist from the start."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.errors import SettingsError, storage_error
+from histo_platform.settings.template import commented_settings
+from histo_platform.store.catalog import Contents
+from histo_platform.store.publishing import publish
+from histo_platform.store.study import SETTINGS_FILE, Study, open_study
+
+
+def create_study(folder: Path, chosen: Mapping[str, Mapping[str, Any]]) -> Study:
+    """`chosen` holds the settings to write out, by section; the rest stay commented defaults."""
+    if (folder / SETTINGS_FILE).exists():
+        raise SettingsError(f"{folder} is a study already. Edit its {SETTINGS_FILE} instead.")
+    with storage_error(folder):
+        (folder / "cohorts").mkdir(parents=True, exist_ok=True)
+        (folder / SETTINGS_FILE).write_text(commented_settings(chosen), encoding="utf-8")
+        study = open_study(folder)
+        with study.writing():
+            if not study.catalog.exists():
+                built_in = BUILT_IN.get(study.settings.encoder.name)
+                nothing_yet: dict[str, Any] = {
+                    "shared_id": None,
+                    "waiting_for": None,
+                    "warning": None,
+                    "cohorts": {},
+                }
+                publish(study, Contents(built_in.dim if built_in else None), nothing_yet, [])
+    return study

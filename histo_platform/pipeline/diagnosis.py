@@ -1,0 +1,100 @@
+"""Whether this machine can run this study."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from histo_platform.encoders import load_encoder
+from histo_platform.encoders.devices import available_devices, has_native_bfloat16
+from histo_platform.errors import HistoError
+from histo_platform.machine import cpu_count
+from histo_platform.pipeline.pace import read_pace
+from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.store.study import Study
+
+_SPARE_BYTES = 1e9
+_BYTES_PER_TILE = 1100
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+
+
+def diagnose(study: Study) -> list[Finding]:
+    findings = [_device(), _encoder(study), _study_folder(study)]
+    try:
+        plan = make_plan(study)
+    except (HistoError, OSError) as error:
+        return [*findings, Finding("settings", "problem", str(error))]
+    return [*findings, _disk(plan), *_cohort_folders(plan)]
+
+
+def _device() -> Finding:
+    devices = available_devices()
+    detail = f"{', '.join(devices)}; {cpu_count()} cores"
+    if devices != ["cpu"]:
+        return Finding("device", "ok", detail)
+    if shutil.which("nvidia-smi"):
+        advice = "NVIDIA's driver is installed, but torch sees no GPU. Check its CUDA version."
+        return Finding("device", "warning", f"{detail}. {advice}")
+    precision = "with" if has_native_bfloat16() else "without"
+    return Finding("device", "ok", f"{detail}, {precision} native bfloat16")
+
+
+def _encoder(study: Study) -> Finding:
+    settings, device = study.settings.encoder, study.settings.compute.device
+    weights = study.resolve(settings.weights) if settings.weights else None
+    size = study.settings.tiles.size
+    try:
+        encoder = load_encoder(
+            settings.name, weights, settings.normalize, None if device == "auto" else device
+        )
+        encoder.embed(np.full((1, size, size, 3), 200, np.uint8))
+    except HistoError as error:
+        return Finding("weights", "problem", str(error))
+    return Finding("weights", "ok", f"{settings.name} embeds a tile in {encoder.dim} dimensions")
+
+
+def _study_folder(study: Study) -> Finding:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".doctor", dir=study.root) as folder:
+            Path(folder, "link").symlink_to("target")
+    except OSError as error:
+        detail = f"{study.root} must be writable and allow symbolic links: {error.strerror}."
+        return Finding("study folder", "problem", detail)
+    return Finding("study folder", "ok", f"{study.root} is writable")
+
+
+def _disk(plan: Plan) -> Finding:
+    free = shutil.disk_usage(plan.study.root).free
+    needed = _BYTES_PER_TILE * read_pace(plan).tiles_in([s for s in plan.slides if s.stale])
+    detail = f"{free / 1e9:,.1f} GB free; the pending slides need about {needed / 1e9:,.1f} GB"
+    if free < needed + _SPARE_BYTES:
+        status: Literal["warning", "problem"] = "problem" if free < needed else "warning"
+        return Finding("disk", status, f"{detail}. Free some, perhaps with `histo gc`.")
+    return Finding("disk", "ok", detail)
+
+
+def _cohort_folders(plan: Plan) -> Iterator[Finding]:
+    if not plan.cohorts:
+        yield Finding("cohorts", "warning", plan.waiting_for_slides)
+    for cohort in plan.cohorts:
+        check, folder = f"cohort {cohort.name}", plan.study.slides_folder(cohort.name)
+        files = [slide.file for slide in cohort.slides if slide.found]
+        if not os.access(folder, os.R_OK):
+            yield Finding(check, "problem", f"{folder} is missing or cannot be read.")
+        elif cohort.held_warning:
+            yield Finding(check, "problem", cohort.held_warning)
+        elif locked := [file for file in files if not os.access(folder / file, os.R_OK)]:
+            yield Finding(check, "problem", f"{len(locked)} slides cannot be read: {locked[0]}")
+        else:
+            yield Finding(check, "ok" if files else "warning", f"{len(files):,} slides in {folder}")

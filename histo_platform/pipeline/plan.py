@@ -1,0 +1,251 @@
+"""What is stale, for the sensor, the schedule and the command line alike. Opens no slide."""
+
+import os
+import re
+import shlex
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
+
+import histo_platform
+from histo_platform.clinical.files import clinical_files
+from histo_platform.errors import SettingsError, SheetError
+from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
+from histo_platform.pipeline.recipe import embedding_space, recipes_for
+from histo_platform.pipeline.slide_sheet import SlideSheet, Stated, read_slide_sheet
+from histo_platform.slides.formats import SlideFile, find_slides
+from histo_platform.store.files import digest, hash_files
+from histo_platform.store.models import ModelState, read_state
+from histo_platform.store.records import SlideRecord, read_records
+from histo_platform.store.snapshots import has_edits_to_carry, published_summary
+from histo_platform.store.study import Study
+from histo_platform.tma.sheet_files import layout_files
+
+MAX_SLIDES = 100_000
+# Raise when the same slides, tables and settings would give other cohort results.
+ANALYSIS_VERSION = (1, histo_platform.__version__)
+
+
+@dataclass(frozen=True)
+class CohortPlan:
+    name: str
+    slides: list[PlannedSlide]
+    removed: list[str] = field(default_factory=list)
+    """Slides whose files are gone, and whose records are to go too."""
+    held: int = 0
+    """Slides whose files are gone, but which stay until the user confirms it."""
+    notes: list[str] = field(default_factory=list)
+    clinical_hash: str | None = None
+    inputs_id: str = ""
+    """Changes whenever this cohort's tables may."""
+
+    @property
+    def pending(self) -> list[PlannedSlide]:
+        return [slide for slide in self.slides if slide.stale]
+
+    @property
+    def held_warning(self) -> str | None:
+        if not self.held:
+            return None
+        return (
+            f"Over half of its slides ({self.held:,}) have vanished, as they would on an "
+            "unmounted share, so they stay in the tables. If you removed them, run "
+            f"`histo run --confirm-removal {shlex.quote(self.name)}`."
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    space: dict[str, Any]
+    cohorts: list[CohortPlan]
+    models: ModelState
+    records: list[SlideRecord]
+
+    @property
+    def slides(self) -> list[PlannedSlide]:
+        return [slide for cohort in self.cohorts for slide in cohort.slides]
+
+    @property
+    def waiting_for_slides(self) -> str:
+        folder = self.study.slides_folder(self.cohorts[0].name if self.cohorts else "<cohort>")
+        return f"Waiting for slides. Put them in {folder}"
+
+    @property
+    def shared_id(self) -> str:
+        """Changes whenever every cohort's tables may."""
+        settings = self.study.settings.model_dump(include={"clusters", "survival"})
+        return digest(ANALYSIS_VERSION, self.space, settings, asdict(self.models))
+
+    @cached_property
+    def published(self) -> dict[str, Any] | None:
+        return published_summary(self.study)
+
+    def stale_cohorts(self) -> list[CohortPlan]:
+        if not self.published or self.published["shared_id"] != self.shared_id:
+            return self.cohorts
+        return [cohort for cohort in self.cohorts if not self._is_published(cohort)]
+
+    def needs_publishing(self) -> bool:
+        return (
+            not self.published
+            or self.published["shared_id"] != self.shared_id
+            or list(self.published["cohorts"]) != [cohort.name for cohort in self.cohorts]
+            or bool(self.stale_cohorts())
+            or has_edits_to_carry(self.study)
+        )
+
+    def _is_published(self, cohort: CohortPlan) -> bool:
+        shown = (self.published or {})["cohorts"].get(cohort.name)
+        folder = self.study.report_folder(cohort.name)
+        return (
+            shown is not None
+            and not cohort.removed
+            and not (shown["had_pending"] and not cohort.pending)
+            and shown["inputs_id"] == cohort.inputs_id
+            and all((folder / file).exists() for file in shown["report_files"])
+        )
+
+
+def make_plan(study: Study, confirmed_removals: tuple[str, ...] = ()) -> Plan:
+    space = embedding_space(study)
+    records: dict[str, dict[str, SlideRecord]] = defaultdict(dict)
+    stored = list(read_records(study).values())
+    for record in stored:
+        records[record.cohort][record.file] = record
+    names = sorted({*study.cohorts(), *records})
+    _check_cohort_names(study, names, confirmed_removals)
+    found = {name: _list_slides(study, name) for name in names}
+    if (count := sum(map(len, found.values()))) > MAX_SLIDES:
+        raise SettingsError(
+            f"{study.root} has {count:,} slides, and the limit is {MAX_SLIDES:,}. If these are "
+            "ready-cut tiles, set tile_folders = true for their cohort; else split the study."
+        )
+    # A file that turns up under a new name with the same size and time was moved, not lost.
+    arrived = {
+        (file.size, file.mtime_ns)
+        for name in names
+        for file in found[name]
+        if file.file not in records[name]
+    }
+    cohorts = [
+        _plan_cohort(study, space, name, found[name], records[name], arrived, confirmed_removals)
+        for name in names
+    ]
+    return Plan(study, space, cohorts, read_state(study), stored)
+
+
+def _check_cohort_names(study: Study, names: list[str], confirmed: tuple[str, ...]) -> None:
+    settings = study.settings
+    mentions = [(f"[cohorts.{name}]", name) for name in settings.cohorts]
+    mentions += [("[clusters] fit_on", name) for name in settings.clusters.fit_on or []]
+    mentions += [("--confirm-removal", name) for name in confirmed]
+    for name, cohort in settings.cohorts.items():
+        if cohort.validate_with is not None:
+            mentions.append((f"[cohorts.{name}] validate_with", cohort.validate_with))
+    for key, name in mentions:
+        if name not in names:
+            raise SettingsError(
+                f"{key} names '{name}', which is not a cohort. Make the folder "
+                f"{study.cohort_folder(name)}, or use one of: {', '.join(names) or '(none yet)'}."
+            )
+
+
+def _list_slides(study: Study, cohort: str) -> list[SlideFile]:
+    try:
+        return find_slides(study.slides_folder(cohort), study.settings.cohort(cohort).tile_folders)
+    except OSError:
+        return []
+
+
+def _plan_cohort(
+    study: Study,
+    space: dict[str, Any],
+    name: str,
+    found: list[SlideFile],
+    records: dict[str, SlideRecord],
+    arrived: set[tuple[int, int]],
+    confirmed_removals: tuple[str, ...],
+) -> CohortPlan:
+    files: dict[str, SlideFile | None] = {file.file: file for file in found}
+    scanned = [record for record in records.values() if not record.imported]
+    gone = [record for record in scanned if record.file not in files]
+    lost = [record for record in gone if (record.size, record.mtime_ns) not in arrived]
+    # An unmounted share looks just like an emptied folder.
+    held = lost if 2 * len(lost) > len(scanned) and name not in confirmed_removals else []
+    for record in [*held, *(record for record in records.values() if record.imported)]:
+        files.setdefault(record.file, None)
+    slides, notes = _plan_slides(study, space, name, files, records)
+    if not found and not os.access(study.slides_folder(name), os.R_OK):
+        notes.append(f"The folder {study.slides_folder(name)} is missing or cannot be read.")
+    removed = [record.slide_id for record in gone if record.file not in files]
+    cohort = CohortPlan(name, slides, removed, len(held), notes, _clinical_hash(study, name))
+    return replace(cohort, inputs_id=_inputs_id(study, cohort))
+
+
+def _plan_slides(
+    study: Study,
+    space: dict[str, Any],
+    cohort: str,
+    files: dict[str, SlideFile | None],
+    records: dict[str, SlideRecord],
+) -> tuple[list[PlannedSlide], list[str]]:
+    settings = study.settings.cohort(cohort)
+    try:
+        sheet, sheet_fault = read_slide_sheet(study.cohort_folder(cohort), list(files)), None
+    except SheetError as error:
+        sheet, sheet_fault = SlideSheet(), str(error)
+    recipes = cache(lambda mpp: recipes_for(study, space, cohort, mpp))
+    slides = []
+    for file, found in sorted(files.items()):
+        stated = sheet.by_file.get(file, Stated())
+        patient, refusal = stated.patient_id, (found and found.unsupported) or sheet_fault
+        if not patient and settings.patient_pattern and not settings.tma:
+            patient = _patient_by_pattern(settings.patient_pattern, file)
+            if not patient:
+                refusal = refusal or (
+                    f"patient_pattern = '{settings.patient_pattern}' finds no patient in its "
+                    "path. Rename the file, mend the pattern, or give its patient in slides.csv."
+                )
+        slides.append(
+            PlannedSlide(
+                slide_id=slide_id(cohort, file),
+                cohort=cohort,
+                file=file,
+                found=found,
+                record=records.get(file),
+                recipes=recipes(stated.mpp),
+                stated_patient=patient,
+                refusal=refusal,
+            )
+        )
+    return slides, list(sheet.notes)
+
+
+def _patient_by_pattern(pattern: str, file: str) -> str | None:
+    match = re.search(pattern, file)
+    return match[match.re.groups] if match else None
+
+
+def _clinical_hash(study: Study, cohort: str) -> str | None:
+    try:
+        paths = clinical_files(study.cohort_folder(cohort), study.settings.cohort(cohort).clinical)
+        return hash_files(paths) if paths else None
+    except (SheetError, OSError) as error:
+        # Reading the table reports the fault; here it only has to count as a change.
+        return digest(str(error))
+
+
+def _inputs_id(study: Study, cohort: CohortPlan) -> str:
+    settings, folder = study.settings.cohort(cohort.name), study.cohort_folder(cohort.name)
+    layouts = [
+        hash_files(layout_files(folder, slide.file, settings.tma))
+        for slide in cohort.slides
+        if settings.tma
+    ]
+    return digest(
+        [slide.state for slide in cohort.slides if not slide.stale],
+        [cohort.held, cohort.notes, cohort.clinical_hash, layouts],
+        settings.model_dump(),
+    )

@@ -1,0 +1,154 @@
+"""From what the steps found to the catalog's contents, the report folders and a summary."""
+
+import filecmp
+import json
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.pipeline.cluster_checks import clusters_follow_origin, far_from_centroids
+from histo_platform.pipeline.cluster_model import ModelUpdate
+from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.pipeline.plan import Plan
+from histo_platform.pipeline.roster import Entry, usable
+from histo_platform.store import places
+from histo_platform.store.catalog import Contents
+from histo_platform.store.code_version import code_version
+from histo_platform.store.files import write_bytes
+from histo_platform.store.models import ClusterModel
+from histo_platform.store.publishing import publish
+from histo_platform.store.snapshots import last_summary
+from histo_platform.store.study import Study
+
+Row = dict[str, Any]
+
+
+def publish_study(plan: Plan, clusters: ModelUpdate, cohorts: list[CohortState]) -> Row:
+    study, model = plan.study, clusters.model
+    entries = [entry for cohort in cohorts for entry in cohort.roster]
+    results = [entry.result for entry in usable(entries)]
+    result_ids = list(dict.fromkeys(result.result_id for result in results))
+    stored = [step for cohort in cohorts for step in cohort.steps.values()]
+
+    of_slides = [places.result_place(name) for name in result_ids]
+    assigned = (
+        [places.assignment_place(model.model_id, name) for name in result_ids] if model else []
+    )
+    files: dict[str, list[str]] = defaultdict(list)
+    files["tiles"] = [f"{place}/{places.TILES}" for place in of_slides]
+    files["embeddings"] = [f"{place}/{places.EMBEDDINGS}" for place in of_slides]
+    files["tile_clusters"] = [f"{place}/{places.TILE_CLUSTERS}" for place in assigned]
+    for step in stored:
+        for table in step.table_names:
+            files[table].append(f"{step.place}/{table}.parquet")
+
+    rows = {
+        "slides": [_slide_row(entry) for entry in entries],
+        "slide_provenance": [_slide_provenance(entry) for entry in usable(entries)],
+        "dropped_tiles": [
+            {"slide_id": entry.slide.slide_id, "reason": reason, "n_tiles": n_tiles}
+            for entry in entries
+            if entry.status in ("ok", "empty")
+            for reason, n_tiles in entry.result.dropped.items()
+            if n_tiles
+        ],
+        "clusters": _cluster_rows(model, cohorts) if model else [],
+        "cohort_provenance": [_cohort_provenance(study, model, cohort) for cohort in cohorts],
+    }
+    built_in = BUILT_IN.get(study.settings.encoder.name)
+    dim = results[0].dim if results else built_in.dim if built_in else None
+    summary = {
+        "shared_id": plan.shared_id,
+        "model_id": model and model.model_id,
+        "waiting_for": clusters.waiting_for,
+        "warning": model and clusters_follow_origin(cohorts, model),
+        "cohorts": {cohort.name: _summary(cohort, model) for cohort in cohorts},
+    }
+    if plan.needs_publishing() or _faults(summary) != _faults(plan.published):
+        _place_reports(study, cohorts)
+        uses = [*of_slides, *assigned, *(step.place for step in stored)]
+        publish(study, Contents(dim, rows, files), summary, uses)
+    return summary
+
+
+def _faults(summary: Row | None) -> list[dict[str, str]]:
+    """A step that failed is tried again whenever its cohort is, and may then work."""
+    return [cohort["faults"] for cohort in summary["cohorts"].values()] if summary else []
+
+
+def _slide_row(entry: Entry) -> Row:
+    slide, result = entry.slide, entry.slide.result
+    return {
+        "slide_id": slide.slide_id,
+        "cohort": slide.cohort,
+        "file": slide.file,
+        "patient_id": entry.patient_id,
+        "status": entry.status,
+        "reason": entry.reason,
+        **(vars(result) if result else {}),
+        "n_tiles": entry.result.n_tiles if entry.status == "ok" else 0,
+    }
+
+
+def _slide_provenance(entry: Entry) -> Row:
+    recipe = next(recipe for recipe in entry.slide.recipes if recipe.id == entry.result.recipe_id)
+    return vars(entry.result) | {
+        "slide_id": entry.slide.slide_id,
+        "content_hash": entry.slide.content_hash,
+        "settings": recipe.as_json,
+    }
+
+
+def _cluster_rows(model: ClusterModel, cohorts: list[CohortState]) -> list[Row]:
+    sizes = np.zeros(model.k, np.int64)
+    for cohort in cohorts:
+        sizes += cohort.cluster_sizes(usable(cohort.roster), model.k)
+    return [{"cluster": str(cluster), "n_tiles": n} for cluster, n in enumerate(sizes.tolist())]
+
+
+def _cohort_provenance(study: Study, model: ClusterModel | None, cohort: CohortState) -> Row:
+    own = study.settings.cohort(cohort.name).model_dump(exclude_defaults=True, exclude={"slides"})
+    last_step = cohort.steps.get("survival_models") or cohort.steps.get("cluster_fractions")
+    return {
+        "cohort": cohort.name,
+        "model_id": model and model.model_id,
+        "model": model and json.dumps(asdict(model)),
+        "settings": json.dumps({"survival": study.settings.survival.model_dump(), "cohort": own}),
+        "clinical_hash": cohort.plan.clinical_hash,
+        "code_version": last_step.code_version if last_step else code_version(),
+    }
+
+
+def _summary(cohort: CohortState, model: ClusterModel | None) -> Row:
+    fractions, report = cohort.steps.get("cluster_fractions"), cohort.steps.get("reports")
+    return {
+        "inputs_id": cohort.plan.inputs_id,
+        "clinical_hash": cohort.plan.clinical_hash,
+        "had_pending": bool(cohort.plan.pending),
+        "slides": Counter(entry.status for entry in cohort.roster),
+        "tiles": sum(entry.result.n_tiles for entry in usable(cohort.roster)),
+        "patients": fractions.facts["patients"] if fractions else 0,
+        "failed": {e.slide.file: e.reason for e in cohort.roster if e.status == "failed"},
+        "held": cohort.plan.held_warning,
+        "faults": cohort.faults,
+        "notes": cohort.notes,
+        "warning": model and far_from_centroids(cohort, model),
+        "findings": report.facts["sentences"] if report else [],
+        "report_files": list(cohort.report_files),
+    }
+
+
+def _place_reports(study: Study, cohorts: list[CohortState]) -> None:
+    """A report that no longer holds is taken away; files that people put beside it are left."""
+    current = {cohort.name: cohort.report_files for cohort in cohorts}
+    for name, earlier in (last_summary(study) or {"cohorts": {}})["cohorts"].items():
+        for file in set(earlier["report_files"]).difference(current.get(name, ())):
+            (study.report_folder(name) / file).unlink(missing_ok=True)
+    for name, files in current.items():
+        for file, source in files.items():
+            target = study.report_folder(name) / file
+            if not (target.exists() and filecmp.cmp(source, target, shallow=False)):
+                write_bytes(target, source.read_bytes())

@@ -1,0 +1,62 @@
+"""Pictures of a cluster's typical tiles, read from the slides."""
+
+import heapq
+import logging
+
+import numpy as np
+import simplejpeg
+
+from histo_platform.errors import SlideError
+from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.pipeline.roster import Entry, usable
+from histo_platform.slides.opening import open_slide
+from histo_platform.store.assignments import read_assignment
+from histo_platform.store.models import ClusterModel
+from histo_platform.store.places import assignment_place, result_folder
+from histo_platform.store.results import read_tiles
+from histo_platform.store.study import Study
+
+logger = logging.getLogger(__name__)
+
+_TILES_SHOWN = 8
+_SLIDES_SEARCHED = 24
+
+
+def typical_tiles(
+    study: Study, cohort: CohortState, model: ClusterModel, cluster: str
+) -> list[bytes]:
+    """JPEGs of the tiles nearest the centroid, from as many slides as can give one."""
+
+    def tiles_in_cluster(entry: Entry) -> int:
+        counts = cohort.counts[entry.result.result_id]
+        return sum(
+            n for c, n in zip(counts.cluster, counts.n_tiles, strict=True) if str(c) == cluster
+        )
+
+    candidates = []
+    for entry in heapq.nlargest(_SLIDES_SEARCHED, usable(cohort.roster), key=tiles_in_cluster):
+        place = assignment_place(model.model_id, entry.result.result_id)
+        assigned = read_assignment(study.storage / place)
+        members = np.flatnonzero(assigned["cluster"].to_numpy() == cluster)
+        distance = assigned["distance"].to_numpy()
+        nearest = members[np.argsort(distance[members])][:_TILES_SHOWN]
+        candidates += [(rank, distance[tile], entry, tile) for rank, tile in enumerate(nearest)]
+    chosen = sorted(candidates, key=lambda candidate: candidate[:2])[:_TILES_SHOWN]
+    pictures = (_picture(study, entry, int(tile)) for _, _, entry, tile in chosen)
+    return [picture for picture in pictures if picture]
+
+
+def _picture(study: Study, entry: Entry, tile_id: int) -> bytes | None:
+    stored = read_tiles(result_folder(study.storage, entry.result.result_id), ["x", "y", "size"])
+    x, y, size = (column[tile_id].as_py() for column in stored.columns)
+    path, settings = (
+        study.slides_folder(entry.slide.cohort) / entry.slide.file,
+        study.settings.tiles,
+    )
+    try:
+        with open_slide(path, mpp=entry.result.mpp, srgb=settings.srgb) as slide:
+            pixels = slide.read(x, y, size, size, size / settings.size)
+    except (SlideError, OSError) as error:
+        logger.warning("No sample tile from %s: %s", entry.slide.file, error)
+        return None
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality=85)

@@ -1,0 +1,98 @@
+"""What a worker and its supervisor say to each other."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from histo_platform.embedding.job import SlideJob
+from histo_platform.errors import HistoError
+from histo_platform.settings.encoder import EncoderSettings
+from histo_platform.slides.formats import SlideFile
+from histo_platform.store.records import SlideResult
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a worker is started with."""
+
+    storage: Path
+    encoder: EncoderSettings
+    """With `weights` as a full path."""
+    weights_pin: Path
+    """Holds the hash of the weights that this encoder's stored embeddings came from."""
+    tile_size: int
+    expected_tiles: int
+    device: str = "auto"
+
+
+@dataclass(frozen=True)
+class Task:
+    job: SlideJob
+    folder: Path
+    found: SlideFile
+    recipe_ids: list[str]
+    content_hash: str | None
+    """Known when the file is as it was last time."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """The process is up, and can hash slides and look for stored results."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The encoder is loaded."""
+
+    device: str
+    other_devices: list[str]
+
+
+@dataclass(frozen=True)
+class Progress:
+    key: str
+    done: int = 0
+    planned: int = 0
+
+
+@dataclass(frozen=True)
+class Log:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    """With neither a result nor a reason, the file changed while it was read."""
+
+    key: str
+    content_hash: str | None = None
+    result: SlideResult | None = None
+    reused: bool = False
+    reason: str | None = None
+    passing: bool = False
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """No slide can be processed."""
+
+    error: HistoError
+
+
+@dataclass(frozen=True)
+class Died:
+    pass
+
+
+Message = Started | Ready | Progress | Log | Finished | Fatal | Died
+
+
+class Worker(Protocol):
+    def send(self, task: Task) -> None:
+        """Never raises: a dead worker says so through `receive`."""
+
+    def receive(self) -> Message:
+        """Waits for the next message."""
+
+    def kill(self) -> None: ...
