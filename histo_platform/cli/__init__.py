@@ -1,0 +1,1 @@
+"""The `histo` command. Commands import what they need when called, so that help is instant."""

@@ -1,0 +1,44 @@
+"""`histo init`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--encoder", metavar="NAME", help="The encoder.  [default: prostate-s]")
+@click.option(
+    "--preset",
+    type=click.Choice(["paper"]),
+    help="The paper's survival set-up: prostate-m, 512 px, 25% overlap, 32 clusters.",
+)
+def init(folder: Path, encoder: str | None, preset: str | None) -> None:
+    """Make a study, with a commented histo.toml."""
+    from histo_platform.pipeline.creating import create_study
+    from histo_platform.settings.template import PRESETS
+
+    chosen = dict(PRESETS[preset]) if preset else {}
+    if encoder:
+        _check_encoder(encoder)
+        chosen["encoder"] = {"name": encoder}
+    create_study(folder, chosen)
+    click.echo(
+        f"Made the study {folder}. Next:\n"
+        f"  put slides in {folder / 'cohorts' / '<cohort>' / 'slides'}\n"
+        f"  put outcomes, if you have them, in {folder / 'cohorts' / '<cohort>' / 'clinical.csv'}\n"
+        f"  histo run --study {shlex.quote(str(folder))}"
+    )
+
+
+def _check_encoder(name: str) -> None:
+    from histo_platform.encoders.catalog import BUILT_IN, HUB_PREFIX
+
+    if name not in BUILT_IN and not name.startswith(HUB_PREFIX):
+        import timm
+
+        from histo_platform.encoders.weights import unknown_encoder
+
+        if not timm.is_model(name):
+            raise unknown_encoder(name)

@@ -1,0 +1,48 @@
+"""The commands, and how errors become messages and exit statuses."""
+
+import sys
+from typing import Any
+
+import click
+
+from histo_platform import __version__
+from histo_platform.cli import clusters, demo, init, maintenance, run, serve, sql, status
+from histo_platform.errors import HistoError, SettingsError
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HistoError as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(2 if isinstance(error, SettingsError) else 1)
+        except KeyboardInterrupt:
+            click.echo("Interrupted. What was finished is kept.", err=True)
+            sys.exit(130)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[
+        init.init,
+        demo.demo,
+        run.run,
+        serve.serve,
+        status.status,
+        sql.sql,
+        clusters.clusters,
+        maintenance.doctor,
+        maintenance.gc,
+    ],
+)
+@click.version_option(__version__, prog_name="histo")
+def main() -> None:
+    """From whole-slide images to embeddings, clusters and survival models.
+
+    Exit status: 0 done; 1 done, but some input failed; 2 wrong usage or settings.
+    """

@@ -1,0 +1,40 @@
+"""`histo doctor` and `histo gc`."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import astuple
+from typing import TYPE_CHECKING
+
+import click
+
+from histo_platform.cli.options import format_option, say_waiting, study_option
+from histo_platform.cli.rows import print_rows
+
+if TYPE_CHECKING:
+    from histo_platform.store.study import Study
+
+
+@click.command()
+@study_option
+@format_option
+def doctor(study: Study, style: str) -> None:
+    """Check the device, the weights, the disk and the folders."""
+    from histo_platform.pipeline.diagnosis import diagnose
+
+    findings = diagnose(study)
+    print_rows(("check", "status", "detail"), map(astuple, findings), style)
+    sys.exit(any(finding.status == "problem" for finding in findings))
+
+
+@click.command()
+@study_option
+@click.option("--dry-run", is_flag=True, help="Only say what would be freed.")
+@format_option
+def gc(study: Study, dry_run: bool, style: str) -> None:
+    """Free the files of earlier settings and of removed slides."""
+    from histo_platform.pipeline.cleanup import collect_garbage
+
+    with study.writing(say_waiting):
+        freed = collect_garbage(study, dry_run)
+    print_rows(("kind", "items", "megabytes"), map(astuple, freed), style)

@@ -1,0 +1,46 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from histo_platform.store.study import Study
+
+
+def _open(context: click.Context, option: click.Parameter, folder: Path) -> Study:
+    from histo_platform.store.study import open_study
+
+    return open_study(folder)
+
+
+study_option = click.option(
+    "--study",
+    type=click.Path(path_type=Path),
+    envvar="HISTO_STUDY",
+    default=".",
+    metavar="DIR",
+    callback=_open,
+    help="The study's folder.  [default: $HISTO_STUDY, else the current folder]",
+)
+
+format_option = click.option(
+    "--format",
+    "style",
+    type=click.Choice(["table", "csv", "json"]),
+    default="table",
+    show_default=True,
+    help="How rows are printed.",
+)
+
+
+def say(text: str) -> None:
+    """Progress goes to standard error, so that rows can be piped."""
+    click.echo(text, err=True)
+
+
+def say_waiting() -> None:
+    say("Waiting for another run on this study to finish...")

@@ -1,0 +1,107 @@
+"""The progress bar of `histo run`; a line now and then when the output is not a terminal."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from histo_platform.cli.rows import printable
+from histo_platform.pipeline.ingest import Ingested
+from histo_platform.pipeline.pace import Stopwatch, read_pace
+from histo_platform.pipeline.plan import Plan
+from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.workers.messages import Progress
+
+_LINE_EVERY_SECONDS = 15
+
+
+def rough_time(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+class SlideProgress(logging.Handler):
+    """Also a log handler, so that the encoder's messages are printed above the bar."""
+
+    def __init__(self, plan: Plan, slides: Sequence[PlannedSlide]) -> None:
+        super().__init__(logging.INFO)
+        self._n_slides = len(slides)
+        self._unopened = {slide.slide_id: slide.found.size for slide in slides if slide.found}
+        self._unopened_bytes = sum(self._unopened.values())
+        self._opened_bytes = self._planned_tiles = 0
+        self._usual_bytes_per_tile = read_pace(plan).bytes_per_tile
+        self._outcomes: Counter[str] = Counter()
+        self._stopwatch = Stopwatch()
+        self._last_line = time.monotonic()
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        columns = BarColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Bar(
+            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
+        )
+        self._task = self._bar.add_task("Loading the encoder", total=None)
+
+    def __enter__(self) -> Self:
+        self._print(f"{self._n_slides:,} slides to process.")
+        logging.getLogger("histo_platform").addHandler(self)
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        logging.getLogger("histo_platform").removeHandler(self)
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._print(record.getMessage())
+
+    def on_progress(self, progress: Progress) -> None:
+        self._stopwatch.note(progress)
+        if progress.planned and progress.key in self._unopened:
+            self._opened_bytes += self._open(progress.key)
+            self._planned_tiles += progress.planned
+        self._show()
+
+    def on_slide(self, ingested: Ingested) -> None:
+        slide = ingested.slide
+        self._open(slide.slide_id)
+        if slide.result:
+            self._outcomes["embedded" if ingested.embedded else "already stored"] += 1
+        else:
+            self._outcomes["failed" if slide.failure else "changed while being read"] += 1
+        self._show()
+
+    def print_totals(self, devices: list[str]) -> None:
+        line = "Slides: " + ", ".join(f"{n:,} {what}" for what, n in self._outcomes.items()) + "."
+        if rate := self._stopwatch.tiles_per_second:
+            line += (
+                f" {self._stopwatch.tiles:,} tiles at {rate:,.0f} tiles/s on {', '.join(devices)}."
+            )
+        self._print(line)
+
+    def _open(self, slide_id: str) -> int:
+        size = self._unopened.pop(slide_id, 0)
+        self._unopened_bytes -= size
+        return size
+
+    def _show(self) -> None:
+        """Unopened slides are taken to hold as many tiles for their size as the opened ones."""
+        done, planned = self._stopwatch.tiles, self._planned_tiles
+        bytes_per_tile = self._opened_bytes / planned if planned else self._usual_bytes_per_tile
+        total = planned + self._unopened_bytes / max(bytes_per_tile, 1)
+        text = f"{self._outcomes.total():,}/{self._n_slides:,} slides, {done:,} tiles"
+        if rate := self._stopwatch.tiles_per_second:
+            text += f", {rate:,.0f} tiles/s, about {rough_time((total - done) / rate)} left"
+        self._bar.update(self._task, description=text, completed=done, total=max(total, 1))
+        is_due = time.monotonic() - self._last_line > _LINE_EVERY_SECONDS
+        if is_due and not self._console.is_terminal:
+            self._last_line = time.monotonic()
+            self._print(text)
+
+    def _print(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)

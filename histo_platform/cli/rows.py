@@ -1,0 +1,81 @@
+"""Printing rows as a table, as CSV or as JSON."""
+
+import csv
+import itertools
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import Any
+
+import click
+
+MOST_TABLE_ROWS = 1000
+_LIST_ITEMS_SHOWN = 4
+
+
+def print_rows(columns: Sequence[str], rows: Iterable[Sequence[Any]], style: str) -> None:
+    """CSV and JSON are streamed, so that a result need not fit in memory."""
+    if style == "csv":
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows(map(_csv_cell, row) for row in itertools.chain([columns], rows))
+    elif style == "json":
+        sys.stdout.write("[")
+        for index, row in enumerate(rows):
+            fields = dict(zip(columns, map(_json_value, row), strict=True))
+            sys.stdout.write(",\n " * bool(index) + json.dumps(fields, default=str))
+        sys.stdout.write("]\n")
+    else:
+        _print_table(columns, list(itertools.islice(rows, MOST_TABLE_ROWS + 1)))
+
+
+def printable(text: str) -> str:
+    """File names and cells may hold escape codes, which a terminal would obey."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(_json_value(value), default=str)
+    # A spreadsheet would run it as a formula.
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value
+
+
+def _json_value(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_json_value(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    return value
+
+
+def _print_table(columns: Sequence[str], rows: list[Sequence[Any]]) -> None:
+    shown = rows[:MOST_TABLE_ROWS]
+    cells = [[_table_cell(value) for value in row] for row in [columns, *shown]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    is_number = [
+        any(isinstance(row[index], int | float | Decimal) for row in shown)
+        for index in range(len(columns))
+    ]
+    cells.insert(1, ["-" * min(width, 60) for width in widths])
+    for row in cells:
+        padded = (
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, width, right in zip(row, widths, is_number, strict=True)
+        )
+        click.echo("  ".join(padded).rstrip())
+    if len(rows) > len(shown):
+        click.echo(f"Only the first {len(shown):,} rows; --format csv prints all.", err=True)
+
+
+def _table_cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.1f}"
+    if isinstance(value, list | tuple):
+        more = [f"... {len(value)} in all"] if len(value) > _LIST_ITEMS_SHOWN else []
+        return f"[{', '.join([*map(_table_cell, value[:_LIST_ITEMS_SHOWN]), *more])}]"
+    return "" if value is None else printable(str(value))

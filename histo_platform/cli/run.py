@@ -1,0 +1,38 @@
+"""`histo run`."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from histo_platform.cli.options import format_option, study_option
+
+if TYPE_CHECKING:
+    from histo_platform.store.study import Study
+
+
+@click.command()
+@study_option
+@click.option("--dry-run", is_flag=True, help="Only say what would be redone, why, and how long.")
+@click.option("--retry", is_flag=True, help="Try every failed slide again.")
+@click.option(
+    "--confirm-removal",
+    "confirmed",
+    metavar="COHORT",
+    multiple=True,
+    help="Drop this cohort's vanished slides, though they are over half of it.",
+)
+@format_option
+def run(study: Study, dry_run: bool, retry: bool, confirmed: tuple[str, ...], style: str) -> None:
+    """Bring everything up to date, through the Dagster assets."""
+    retried = "all" if retry else "passing"
+    if dry_run:
+        from histo_platform.cli.forecast import print_forecast
+
+        print_forecast(study, retried, confirmed, style)
+    else:
+        from histo_platform.cli.updating import update_study
+
+        sys.exit(update_study(study, retried, confirmed, style))

@@ -1,0 +1,47 @@
+"""`histo sql`."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+import click
+
+from histo_platform.cli.options import format_option, study_option
+from histo_platform.cli.rows import print_rows
+from histo_platform.errors import SettingsError
+
+if TYPE_CHECKING:
+    from histo_platform.store.study import Study
+
+
+@click.command()
+@click.argument("query")
+@study_option
+@format_option
+def sql(query: str, study: Study, style: str) -> None:
+    """Query the study's tables, read-only. Try "SHOW TABLES"."""
+    import duckdb
+
+    from histo_platform.store.reading import open_catalog
+    from histo_platform.store.snapshots import published_summary
+
+    if not published_summary(study):  # Never published, or its folder has moved.
+        from histo_platform.cli.updating import republish
+
+        republish(study)
+    with open_catalog(study) as catalog:
+        try:
+            if not query.strip():
+                raise SettingsError('The query is empty. Try "SHOW TABLES".')
+            result = catalog.execute(query)
+            rows = itertools.chain.from_iterable(iter(lambda: result.fetchmany(2048), []))
+            print_rows(_distinct([column[0] for column in result.description]), rows, style)
+        except duckdb.Error as error:
+            raise SettingsError(str(error)) from None
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A join may repeat a name, and JSON would then keep only one of the columns."""
+    repeats = [names[:index].count(name) for index, name in enumerate(names)]
+    return [f"{name}_{n}" if n else name for name, n in zip(names, repeats, strict=True)]

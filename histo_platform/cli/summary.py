@@ -1,0 +1,70 @@
+"""Where a study stands: a row for each cohort, then whatever needs a person's attention."""
+
+from typing import Any
+
+import click
+
+from histo_platform.cli.rows import print_rows, printable
+from histo_platform.pipeline.plan import CohortPlan, Plan
+
+_STATUSES = ("ok", "empty", "failed", "duplicate")
+_FAILURES_SHOWN = 10
+
+
+def print_summary(plan: Plan, style: str) -> None:
+    stale = {cohort.name for cohort in plan.stale_cohorts()}
+    rows = [
+        (
+            cohort.name,
+            len(cohort.slides),
+            *(_published(plan, cohort).get("slides", {}).get(status, 0) for status in _STATUSES),
+            len(cohort.pending),
+            _published(plan, cohort).get("tiles", 0),
+            _published(plan, cohort).get("patients", 0),
+            "stale" if cohort.name in stale or cohort.pending else "up to date",
+        )
+        for cohort in plan.cohorts
+    ]
+    if rows or style != "table":
+        columns = ("cohort", "slides", *_STATUSES, "pending", "tiles", "patients", "state")
+        print_rows(columns, rows, style)
+    paragraphs = [_cohort_lines(plan, cohort) for cohort in plan.cohorts] + [_study_lines(plan)]
+    for lines in filter(None, paragraphs):
+        click.echo("\n" + "\n".join(map(printable, lines)), err=style != "table")
+
+
+def has_faults(plan: Plan) -> bool:
+    summaries = [_published(plan, cohort) for cohort in plan.cohorts]
+    return any(summary.get("failed") or summary.get("faults") for summary in summaries) or any(
+        cohort.held or cohort.pending for cohort in plan.cohorts
+    )
+
+
+def _published(plan: Plan, cohort: CohortPlan) -> dict[str, Any]:
+    return plan.published["cohorts"].get(cohort.name, {}) if plan.published else {}
+
+
+def _cohort_lines(plan: Plan, cohort: CohortPlan) -> list[str]:
+    summary = _published(plan, cohort)
+    failed = list(summary.get("failed", {}).items())
+    lines = [f"Failed: {file}: {reason}" for file, reason in failed[:_FAILURES_SHOWN]]
+    if len(failed) > _FAILURES_SHOWN:
+        query = "SELECT file, reason FROM slides WHERE status = 'failed'"
+        lines.append(f'... and {len(failed) - _FAILURES_SHOWN:,} more: histo sql "{query}"')
+    lines += [f"Error: {fault}" for fault in summary.get("faults", {}).values()]
+    lines += [f"Warning: {text}" for text in (cohort.held_warning, summary.get("warning")) if text]
+    lines += summary.get("notes", cohort.notes)
+    lines += summary.get("findings", [])
+    if "index.html" in summary.get("report_files", []):
+        lines.append(f"Report: {plan.study.report_folder(cohort.name) / 'index.html'}")
+    return [f"{cohort.name}:", *(f"  {line}" for line in lines)] if lines else []
+
+
+def _study_lines(plan: Plan) -> list[str]:
+    if not plan.slides:
+        return [plan.waiting_for_slides]
+    if plan.needs_publishing() or any(cohort.pending for cohort in plan.cohorts):
+        return ["`histo run` brings the study up to date."]
+    summary = plan.published or {}
+    warning = summary["warning"] and f"Warning: {summary['warning']}"
+    return [line for line in (summary["waiting_for"], warning) if line]

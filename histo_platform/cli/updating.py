@@ -1,0 +1,76 @@
+"""Bringing a study up to date from the command line."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from histo_platform.cli.options import say, say_waiting
+from histo_platform.cli.summary import has_faults, print_summary
+from histo_platform.errors import EncoderError, storage_error
+from histo_platform.pipeline.cluster_model import check_frozen
+from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.store.study import Study
+
+if TYPE_CHECKING:
+    from histo_platform.pipeline.planned_slide import PlannedSlide
+
+
+def update_study(
+    study: Study, retry: str = "passing", confirmed: tuple[str, ...] = (), style: str = "table"
+) -> int:
+    """Returns the exit status. With nothing to do, Dagster is not even imported."""
+    with storage_error(study.root), study.writing(say_waiting):
+        plan = make_plan(study, confirmed)
+        check_frozen(plan)
+        due = [slide for slide in plan.slides if slide.work(retry)]
+        if due or plan.needs_publishing():
+            try:
+                _run_jobs(plan, due, confirmed)
+            except (KeyboardInterrupt, EncoderError):
+                republish(study)
+                raise
+            plan = make_plan(study)
+        else:
+            say("Nothing to do: the study is up to date.")
+    print_summary(plan, style)
+    return int(has_faults(plan))
+
+
+def republish(study: Study) -> None:
+    """Make the tables show what has been committed, embedding nothing."""
+    from histo_platform.pipeline.analysis import analyse
+
+    with study.writing(say_waiting):
+        if (plan := make_plan(study)).needs_publishing():
+            say("Publishing the tables...")
+            analyse(plan)
+
+
+def _run_jobs(plan: Plan, due: list[PlannedSlide], confirmed: tuple[str, ...]) -> None:
+    if due:
+        _embed(plan, due)
+        plan = make_plan(plan.study, confirmed)
+    if not plan.stale_cohorts():
+        republish(plan.study)
+        return
+    from histo_platform.defs.launch import open_instance, run_cohorts
+
+    say("Updating clusters, cohorts and tables...")
+    with open_instance(plan) as instance:
+        run_cohorts(instance, plan)
+
+
+def _embed(plan: Plan, due: list[PlannedSlide]) -> None:
+    from histo_platform.cli.progress import SlideProgress
+    from histo_platform.pipeline.ingest import start_workers
+
+    # Started first, so that the encoder loads on one core while Dagster does on another.
+    with closing(start_workers(plan, due)) as workers, SlideProgress(plan, due) as progress:
+        from histo_platform.defs.launch import open_instance, run_slides
+        from histo_platform.defs.scope import Scope
+
+        scope = Scope(plan, workers, progress.on_progress, progress.on_slide)
+        with open_instance(plan) as instance:
+            run_slides(instance, scope, [slide.slide_id for slide in due])
+    progress.print_totals(workers.devices)

@@ -1,0 +1,1 @@
+"""How Dagster reaches the pipeline: assets, jobs, sensors and the schedule."""

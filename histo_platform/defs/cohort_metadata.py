@@ -1,0 +1,78 @@
+"""What the UI shows for each of a cohort's assets."""
+
+from typing import Any
+
+import dagster as dg
+import polars as pl
+
+from histo_platform.defs.metadata import picture, plain, table
+from histo_platform.pipeline.cluster_checks import far_share
+from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.store.cohort_tables import Stored
+from histo_platform.store.models import ClusterModel
+from histo_platform.store.study import Study
+
+Metadata = dict[str, Any]
+
+_CLUSTERS_SHOWN = 64
+
+
+def describe_cohort(
+    study: Study, cohort: CohortState, model: ClusterModel | None
+) -> dict[str, tuple[str, Metadata]]:
+    """The data version and metadata of each asset that the cohort has."""
+    steps, described = cohort.steps, {}
+    if model and (fractions := steps.get("cluster_fractions")):
+        assigned = {
+            "slides": len(cohort.counts),
+            "tiles": sum(sum(counts.n_tiles) for counts in cohort.counts.values()),
+            "share far from the centroids": round(far_share(cohort), 3),
+            "model": model.model_id,
+        }
+        described["tile_clusters"] = fractions.id, assigned
+        described["cluster_fractions"] = fractions.id, _fractions(fractions)
+    if patients := steps.get("patients"):
+        counts = {
+            name.replace("_", " "): n for name, n in patients.facts.items() if name != "notes"
+        }
+        described["patients"] = patients.id, counts | _bullets("notes", patients.facts["notes"])
+    report = steps.get("reports")
+    if survival := steps.get("survival_models"):
+        described["survival_models"] = survival.id, _survival(survival, report)
+    if report:
+        page = dg.MetadataValue.path(study.report_folder(cohort.name) / "index.html")
+        described["reports"] = (
+            report.id,
+            {"page": page} | _bullets("findings", report.facts["sentences"]),
+        )
+    return described
+
+
+def _fractions(fractions: Stored) -> Metadata:
+    by_cluster = (
+        fractions.table("cluster_fractions")
+        .group_by("cluster", maintain_order=True)
+        .agg(
+            tiles=pl.col("n_tiles").sum(),
+            patients=(pl.col("n_tiles") > 0).sum(),
+            mean_fraction=pl.col("fraction").mean(),
+        )
+    )
+    shown = by_cluster.head(_CLUSTERS_SHOWN).to_dicts()
+    return {"patients": fractions.facts["patients"], "clusters": table(shown)}
+
+
+def _survival(survival: Stored, report: Stored | None) -> Metadata:
+    columns = ("baseline", "n", "events", "c_baseline", "c_augmented", "win_rate", "p_value")
+    rows = survival.table("survival_summary").select(columns).to_dicts()
+    metadata = {"held-out concordance": table(rows)} if rows else {}
+    if report:
+        metadata |= _bullets("findings", report.facts["sentences"])
+        for name in report.facts["figures"]:
+            metadata[name] = picture((report.folder / f"{name}.png").read_bytes(), "png")
+    return metadata | _bullets("notes", survival.facts["notes"])
+
+
+def _bullets(title: str, lines: list[str]) -> Metadata:
+    text = "\n".join(f"- {plain(line)}" for line in lines)
+    return {title: dg.MetadataValue.md(text)} if lines else {}

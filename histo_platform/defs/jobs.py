@@ -1,0 +1,21 @@
+"""The two jobs that the sensors, the schedule and `histo run` all launch."""
+
+import dagster as dg
+
+embed_slides = dg.define_asset_job(
+    "embed_slides",
+    selection=dg.AssetSelection.groups("by_slide"),
+    description="Tile and embed a batch of slides.",
+)
+
+analyse_cohorts = dg.define_asset_job(
+    "analyse_cohorts",
+    selection=dg.AssetSelection.groups("by_study", "by_cohort"),
+    description="Update the clusters and every stale cohort, then publish the tables.",
+    # Ahead of queued batches, so that a finished cohort does not wait for another's slides.
+    run_tags={"dagster/priority": "1"},
+)
+
+
+def slide_run_config(slide_ids: list[str]) -> dict[str, object]:
+    return {"ops": {"embed": {"config": {"slide_ids": slide_ids}}}}

@@ -1,0 +1,48 @@
+"""What the steps of one run share: the study, its plan, and the writer's lock."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import dagster as dg
+
+from histo_platform.defs.abandoned import alive
+from histo_platform.pipeline.ingest import Ingested
+from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.pipeline.workers.messages import Progress
+from histo_platform.pipeline.workers.supervisor import Supervisor
+from histo_platform.store.study import Study, open_study
+
+if TYPE_CHECKING:
+    from histo_platform.pipeline.analysis import Analysis
+
+
+@dataclass
+class Scope:
+    """`histo run` shares one between its runs, and so loads the encoder and analyses only once."""
+
+    plan: Plan
+    workers: Supervisor | None = None
+    on_progress: Callable[[Progress], None] = lambda progress: None
+    on_slide: Callable[[Ingested], None] = lambda ingested: None
+    analysis: "Analysis | None" = None
+
+
+def served_study() -> Study:
+    """Read afresh each time, so that edited settings need no restart."""
+    return open_study(Path(os.environ.get("HISTO_STUDY") or "."))
+
+
+@dg.resource(description="The study at $HISTO_STUDY, locked for this run.")
+@contextmanager
+def scope_resource(context: dg.InitResourceContext) -> Iterator[Scope]:
+    study = served_study()
+
+    def say_waiting() -> None:
+        dg.get_dagster_logger().info("Waiting for another run on this study to finish.")
+
+    with alive(study, context.run.run_id if context.run else "none"), study.writing(say_waiting):
+        yield Scope(make_plan(served_study()))

@@ -1,0 +1,164 @@
+"""The assets that are partitioned by slide. One step makes all three, reading each file once."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from typing import Any
+
+import dagster as dg
+
+from histo_platform.defs.metadata import evaluation, materialization, plain, thumbnail
+from histo_platform.defs.partitions import (
+    SLIDES_PER_RUN,
+    by_slide,
+    chosen_partitions,
+    register_partitions,
+)
+from histo_platform.defs.scope import Scope
+from histo_platform.pipeline.arrivals import settled_plan
+from histo_platform.pipeline.cluster_model import check_frozen
+from histo_platform.pipeline.ingest import Ingested, ingest, start_workers
+from histo_platform.pipeline.pace import Stopwatch
+from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.slide_checks import quality_warnings, tissue_mm2
+from histo_platform.pipeline.workers.messages import Progress
+from histo_platform.store.places import THUMBNAIL, result_folder
+from histo_platform.store.study import Study
+
+with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
+    READABLE = dg.AssetCheckSpec(
+        "readable",
+        asset="slides",
+        partitions_def=by_slide,
+        description="The file can be read, and has a believable scale.",
+    )
+    QUALITY = dg.AssetCheckSpec(
+        "enough_sharp_tissue",
+        asset="tiles",
+        partitions_def=by_slide,
+        description="Warns of a slide with little tissue, or with much blur.",
+    )
+
+_DESCRIPTIONS = {
+    "slides": "A slide file, with its size, scanner and scale.",
+    "tiles": "A grid over the slide's tissue at the true scale, less pen marks and blur. Only "
+    "coordinates are stored.",
+    "embeddings": "The encoder's output for each tile.",
+}
+_UPSTREAM = {"slides": [], "tiles": ["slides"], "embeddings": ["tiles"]}
+
+
+class SlideChoice(dg.Config):
+    """Nothing needs to be filled in: by default a run takes the partitions chosen for it."""
+
+    slide_ids: list[str] = []  # noqa: RUF012
+
+
+@dg.multi_asset(
+    name="embed",
+    specs=[
+        dg.AssetSpec(name, deps=_UPSTREAM[name], description=description, skippable=True)
+        for name, description in _DESCRIPTIONS.items()
+    ],
+    check_specs=[READABLE, QUALITY],
+    group_name="by_slide",
+    partitions_def=by_slide,
+    backfill_policy=dg.BackfillPolicy.multi_run(SLIDES_PER_RUN),
+    can_subset=True,
+)
+def slide_assets(  # type: ignore[no-untyped-def]  # Dagster would read a type as outputs.
+    context: dg.AssetExecutionContext, config: SlideChoice, scope: dg.ResourceParam[Scope]
+):
+    check_frozen(scope.plan)
+    failed = {}
+    for ingested, tiles_per_second in _bring_up_to_date(_choose(context, config, scope), scope):
+        slide = ingested.slide
+        if slide.failure:
+            failed[slide.slide_id] = f"{slide.cohort}/{slide.file}: {slide.failure}"
+        if slide.result or slide.failure:
+            yield from _events(context, scope.plan.study, slide, tiles_per_second)
+        else:
+            context.log.warning(f"{slide.file} is changing or is gone, and is left for later.")
+    if failed:
+        raise dg.Failure(
+            plain(f"{len(failed)} failed; the other slides are done. " + " ".join(failed.values())),
+            metadata=failed,
+            allow_retries=False,
+        )
+
+
+def _choose(
+    context: dg.AssetExecutionContext, config: SlideChoice, scope: Scope
+) -> list[PlannedSlide]:
+    if chosen := set(config.slide_ids or chosen_partitions(context)):
+        return [slide for slide in scope.plan.slides if slide.slide_id in chosen]
+    # The scheduled load: whatever has arrived, and what failed for a passing cause.
+    scope.plan, still_changing = settled_plan(scope.plan)
+    register_partitions(context.instance, scope.plan)
+    due = (slide for slide in scope.plan.slides if slide.work(retry="passing"))
+    return [slide for slide in due if slide.slide_id not in still_changing]
+
+
+def _bring_up_to_date(
+    slides: list[PlannedSlide], scope: Scope
+) -> Iterator[tuple[Ingested, float | None]]:
+    """Choosing a slide that failed is asking for another attempt."""
+    due = [slide for slide in slides if slide.work(retry="all")]
+    yield from ((Ingested(slide, False), None) for slide in slides if not slide.work(retry="all"))
+    if not due:
+        return
+    with ExitStack() as stack:
+        workers = scope.workers or stack.enter_context(closing(start_workers(scope.plan, due)))
+        stopwatch = Stopwatch()
+
+        def on_progress(progress: Progress) -> None:
+            stopwatch.note(progress)
+            scope.on_progress(progress)
+
+        for ingested in ingest(scope.plan.study, due, workers, on_progress):
+            scope.on_slide(ingested)
+            yield ingested, stopwatch.tiles_per_second if ingested.embedded else None
+        stopwatch.remember(scope.plan)
+
+
+def _events(
+    context: dg.AssetExecutionContext,
+    study: Study,
+    slide: PlannedSlide,
+    tiles_per_second: float | None,
+) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
+    key, checks = slide.slide_id, context.selected_asset_check_keys
+    if READABLE.key in checks:
+        yield evaluation(READABLE, key, slide.failure, dg.AssetCheckSeverity.ERROR, file=slide.file)
+    if not (result := slide.result):
+        return
+    overlay = result_folder(study.storage, result.result_id) / THUMBNAIL
+    metadata: dict[str, dict[str, Any]] = {
+        "slides": {
+            "cohort": slide.cohort,
+            "file": slide.file,
+            "pixels": f"{result.width:,} x {result.height:,}",
+            "microns per pixel": result.mpp,
+            "scanner": result.scanner,
+        },
+        "tiles": {
+            "tiles": result.n_tiles,
+            "tissue (mm²)": round(tissue_mm2(result, study.settings.tiles), 2),
+            **{f"dropped for {reason}": count for reason, count in result.dropped.items()},
+            "tile grid": thumbnail(overlay),
+            "larger picture": dg.MetadataValue.path(overlay),
+        },
+        "embeddings": {
+            "tiles": result.n_tiles,
+            "dimensions": result.dim,
+            "encoder": study.settings.encoder.name,
+            **({"tiles/s": round(tiles_per_second, 1)} if tiles_per_second else {}),
+        },
+    }
+    for asset, shown in metadata.items():
+        if dg.AssetKey(asset) in context.selected_asset_keys:
+            yield materialization(asset, key, result.result_id, shown)
+    if QUALITY.key in checks:
+        yield evaluation(
+            QUALITY, key, " ".join(quality_warnings(result, study.settings.tiles)) or None
+        )

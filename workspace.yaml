@@ -1,0 +1,4 @@
+load_from:
+  - python_module:
+      module_name: histo_platform.definitions
+      location_name: histo
