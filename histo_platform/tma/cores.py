@@ -204,6 +204,7 @@ def _measure(mask: np.ndarray, centres: np.ndarray, radius: float) -> tuple[np.n
     columns, rows = centres.T.astype(int)
     seeds[rows, columns] = 0
     distance, nearest = cv2.distanceTransformWithLabels(seeds, cv2.DIST_L2, cv2.DIST_MASK_5)
+    nearest = nearest.astype(int)
     owned = (mask > 0) & (distance <= REACH * radius)
     labels = nearest[rows, columns]
     extent = np.zeros(labels.max() + 1)

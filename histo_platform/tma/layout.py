@@ -194,7 +194,7 @@ def _fault(
         for lines, across in ((grid.rows, grid.columns), (grid.columns, grid.rows))
     )
     # A few cores drift off any grid, but many mean that the grid itself is in doubt.
-    most = placement.beyond + max(3, np.count_nonzero(cores.whole) // 16)
+    most = placement.beyond + max(3, int(cores.whole.sum()) // 16)
     if lacks_a_line or placement.beyond > MOST_UNLISTED or unlisted.sum() > most:
         return (
             f"At best, {unlisted.sum()} cores have no place in it. Add them, as 'marker' if "
@@ -273,7 +273,7 @@ def _credits(
     for core, (i, j, whole) in enumerate(
         zip(placement.row, placement.column, cores.whole, strict=True)
     ):
-        row = {"core": core, "kind": "unlisted" if whole else "scrap"}
+        row: dict[str, object] = {"core": core, "kind": "unlisted" if whole else "scrap"}
         if i >= 0 and filled[i, j]:
             at = layout.positions[i, j]
             row |= {"sector": at.sector, "row": at.row, "column": at.column, "position": at.name}

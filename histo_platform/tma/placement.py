@@ -80,8 +80,8 @@ def placements(
                     direction,
                     row=np.where(placed, row, -1),
                     column=np.where(placed, column, -1),
-                    on_blanks=np.count_nonzero(counted & placed & ~filled[row, column]),
-                    beyond=np.count_nonzero(counted & ~placed),
+                    on_blanks=int(np.count_nonzero(counted & placed & ~filled[row, column])),
+                    beyond=int(np.count_nonzero(counted & ~placed)),
                     odd_gaps=odd_rows + odd_columns,
                 )
             )
@@ -113,7 +113,7 @@ def _stragglers(placement: Placement, whole: np.ndarray, filled: np.ndarray) -> 
     few = np.zeros_like(counted)
     for line, expected in ((placement.row, filled.sum(1)), (placement.column, filled.sum(0))):
         found = np.bincount(line[counted], minlength=len(expected))
-        few |= ((found < expected) & (found <= np.maximum(0.4 * expected, 1)))[line]
+        few |= ((found < expected - 1) & (found <= np.maximum(0.4 * expected, 1)))[line]
     return few & counted
 
 

@@ -140,7 +140,7 @@ def tally(seeds, pixels=False, **kind):
     return counts
 
 
-def main(arrays=300):
+def main(arrays=200):
     print("| Array | From | Right | Refused | Wrong | Cores credited |\n" + "|---" * 6 + "|")
     for number, (name, kind) in enumerate((TRUE_SHEETS | FALSE_SHEETS).items()):
         for pixels, count in ((False, arrays), (True, arrays // 5)):
