@@ -33,9 +33,11 @@ SCENARIOS: dict[str, tuple[dict[str, Any], dict[str, list[str]]]] = {
 }
 
 
-def null(folder: Path, cohorts: int = 200) -> list[dict[str, Any]]:
+def null(folder: Path, only: int | None, cohorts: int = 200) -> list[dict[str, Any]]:
     rows = []
     for number, (scenario, (options, own)) in enumerate(SCENARIOS.items()):
+        if only not in (None, number):
+            continue
         summaries = []
         for seed in range(number * cohorts, (number + 1) * cohorts):
             cohort = simulate(seed, **options)
@@ -124,9 +126,13 @@ def memory(folder: Path) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    parts = {"null": null, "speed": speed, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    part = parser.parse_args().part
+    parser.add_argument("part", choices=["null", "speed", "memory"])
+    parser.add_argument("--scenario", type=int, choices=range(len(SCENARIOS)), help="of null")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        report(f"survival_{part}", parts[part](Path(scratch)))
+        if arguments.part == "null":
+            report("survival_null", null(Path(scratch), arguments.scenario), ["scenario"])
+        else:
+            measure = speed if arguments.part == "speed" else memory
+            report(f"survival_{arguments.part}", measure(Path(scratch)))

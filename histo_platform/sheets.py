@@ -24,6 +24,8 @@ _MISSING = {
     *("", "na", "nan", "nat", "null", "missing", "unknown", "unk"),
     *("notavailable", "notapplicable", "notreported"),
 }
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
+"""Full-width forms, as East Asian keyboards type them, and the typographic minus."""
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
@@ -69,7 +71,7 @@ def parse_number(text: str, decimal: str | None = None) -> float | None:
     `decimal` is the column's decimal mark, from `decimal_mark`. Without it `0,25` and `0.25` are
     both read, but `1,234` is not.
     """
-    text = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))", "", text.strip().replace("\N{MINUS SIGN}", "-"))
+    text = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))", "", text.strip().translate(_TO_ASCII))
     decimal = decimal_mark([text]) or decimal
     if decimal is None and has_thousands(text, ","):
         return None

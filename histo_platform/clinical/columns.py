@@ -9,9 +9,11 @@ from typing import TypeVar
 
 from histo_platform.errors import SheetError
 from histo_platform.settings.clinical import ClinicalSettings
-from histo_platform.sheets import is_missing, name_key, parse_number, read_sheet
+from histo_platform.sheets import Sheet, is_missing, name_key, parse_number, read_sheet
 
 MAX_ROWS = 200_000
+
+_TOTALS = {"total", "totals", "grandtotal", "sum", "mean", "average", "median"}
 
 Value = TypeVar("Value")
 
@@ -38,6 +40,9 @@ def value_key(value: object) -> str:
     return re.sub(r"\s+", "", str(value).casefold()) if number is None else repr(number)
 
 
+UNITS = {"years": "y|yrs?|years?", "months": "mos?|months?", "days": "d|days?"}
+
+
 class ClinicalColumns:
     """The files of one cohort, joined by patient."""
 
@@ -50,19 +55,19 @@ class ClinicalColumns:
                 raise SheetError(
                     f"{sheet.path.name} has over {MAX_ROWS:,} rows. Keep one row a patient."
                 )
-        self._ids = [sheet.column(settings.patient_id) for sheet in self.sheets]
+        self._ids = [_patient_ids(sheet, settings.patient_id) for sheet in self.sheets]
         for name in settings.values:
             self.require(self.heading(name) or name, f"values.{name}")
 
     def patient_ids(self) -> list[str]:
-        return sorted({name for ids in self._ids for name in ids if not is_missing(name)})
+        return sorted({name for ids in self._ids for name in ids if name})
 
     def rows_without_patient(self) -> list[str]:
         return [
             f"{sheet.path.name} row {row}"
             for sheet, ids in zip(self.sheets, self._ids, strict=True)
             for row, name in zip(sheet.row_numbers, ids, strict=True)
-            if is_missing(name)
+            if not name
         ]
 
     def mapped(self, name: str) -> str | None:
@@ -71,9 +76,9 @@ class ClinicalColumns:
         return setting if isinstance(setting, str) else self.settings.columns.get(name)
 
     def heading(self, name: str) -> str | None:
-        """The column that holds a variable: the mapped one, else that of the same name."""
-        if mapped := self.mapped(name):
-            return self.require(mapped, name)
+        """A variable's column: the mapped one ("" means none), else that of the same name."""
+        if (mapped := self.mapped(name)) is not None:
+            return self.require(mapped, name) if mapped else None
         return name if any(sheet.has(name) for sheet in self.sheets) else None
 
     def require(self, heading: str, setting: str) -> str:
@@ -86,8 +91,13 @@ class ClinicalColumns:
             f"cohort's clinical settings{'; the nearest: ' if close else ''}{', '.join(close)}."
         )
 
-    def cells(self, name: str, keep: Callable[[str], bool] = lambda text: False) -> list[Cell]:
-        """A variable's cells after the settings' replacements, less the missing unless kept."""
+    def cells(
+        self, name: str, unit: str = "", keep: Callable[[str], bool] = lambda text: False
+    ) -> list[Cell]:
+        """A variable's cells after the settings' replacements, less the missing unless kept.
+
+        `unit` is a pattern for what may follow a number, and is taken off.
+        """
         heading = self.heading(name)
         if heading is None:
             return []
@@ -106,9 +116,19 @@ class ClinicalColumns:
                 ids, sheet.column(heading), sheet.row_numbers, strict=True
             ):
                 text = replacements.get(value_key(text), text) if replacements else text
-                if not is_missing(patient) and (not is_missing(text) or keep(text)):
+                text = re.sub(rf"(?i)(?<=\d)\s*({unit})$", "", text) if unit else text
+                if patient and (not is_missing(text) or keep(text)):
                     cells.append(Cell(patient, text, sheet.path.name, row, written))
         return cells
+
+
+def _patient_ids(sheet: Sheet, heading: str) -> list[str]:
+    """Each row's patient; empty for a row of totals, a footnote or a missing ID."""
+    ids = []
+    for name, row in zip(sheet.column(heading), sheet.rows, strict=True):
+        footnote = " " in name and len(row) > 1 and sum(map(bool, row)) == 1
+        ids.append("" if footnote or is_missing(name) or name_key(name) in _TOTALS else name)
+    return ids
 
 
 def per_patient(cells: Sequence[Cell], values: Sequence[Value | None]) -> dict[str, Value]:

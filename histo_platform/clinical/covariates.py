@@ -31,19 +31,27 @@ class Covariates:
         self.columns = columns
         self.problems: list[Problem] = []
 
-    def numbers(self, name: str, low: float, high: float, whole: bool = False) -> dict[str, float]:
-        cells = self.columns.cells(name)
-        texts = [cell.text.removesuffix("%").strip() for cell in cells]
-        decimal = decimal_mark(texts)
+    def numbers(
+        self, name: str, low: float, high: float, whole: bool = False, unit: str = "%"
+    ) -> dict[str, float]:
+        cells = self.columns.cells(name, unit)
+        decimal = decimal_mark(cell.text for cell in cells)
 
         def parse(text: str) -> float | None:
-            number = parse_number(text.removesuffix("%"), decimal)
+            number = parse_number(text, decimal)
             if number is None or not low <= number <= high or (whole and number % 1):
                 return None
             return number
 
-        limits = f" from {low:,g} to {high:,g}" if high < float("inf") else ""
+        limits = f" from {low:,.0f} to {high:,.0f}" if high < float("inf") else ""
         return self._read(name, cells, parse, f"not a {'whole ' * whole}number{limits}")
+
+    def probabilities(self, name: str) -> dict[str, float]:
+        """Percentages if most are above 1. A value on the other scale is then unreadable."""
+        numbers = [parse_number(cell.text) for cell in self.columns.cells(name, "%")]
+        if 2 * sum(number > 1 for number in numbers if number) <= len(numbers):
+            return self.numbers(name, 0, 1, unit="")
+        return {patient: value / 100 for patient, value in self.numbers(name, 1.01, 100).items()}
 
     def findings(self, name: str) -> dict[str, float]:
         cells = self.columns.cells(name)
@@ -80,7 +88,7 @@ class Covariates:
 
     def own_column(self, name: str) -> dict[str, float] | dict[str, str]:
         """Numbers or findings if most of the column is, and otherwise categories."""
-        cells = self.columns.cells(name)
+        cells = self.columns.cells(name, "%")
         if 2 * sum(parse_number(cell.text, ".") is not None for cell in cells) > len(cells):
             return self.numbers(name, -float("inf"), float("inf"))
         if 2 * sum(value_key(cell.text) in _YES_NO for cell in cells) > len(cells):

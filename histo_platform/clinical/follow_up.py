@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from histo_platform.clinical.columns import Cell, ClinicalColumns, per_patient, value_key
+from histo_platform.clinical.columns import UNITS, Cell, ClinicalColumns, per_patient, value_key
 from histo_platform.clinical.dates import read_dates
 from histo_platform.errors import SheetError
 from histo_platform.settings.clinical import ClinicalSettings
@@ -68,7 +68,7 @@ def _years(columns: ClinicalColumns, source: str) -> dict[str, float]:
             f"{columns.file_names}: column '{heading}' is named for {named.pop()}, but the "
             f"settings say {unit}. Correct `time_unit`, or rename the column."
         )
-    cells = columns.cells(source)
+    cells = columns.cells(source, UNITS[unit])
     decimal = decimal_mark(cell.text for cell in cells)
     years = []
     for cell in cells:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from histo_platform.clinical import nomograms
-from histo_platform.clinical.columns import ClinicalColumns
+from histo_platform.clinical.columns import UNITS, ClinicalColumns
 from histo_platform.clinical.covariates import FINDINGS, Covariates, Problem
 from histo_platform.clinical.files import clinical_files
 from histo_platform.clinical.follow_up import HOW_TO_MAP, read_follow_up
@@ -56,7 +56,9 @@ def read_clinical(cohort_folder: Path, settings: ClinicalSettings) -> Clinical:
     if columns.heading("event") is None:
         notes.append(f"No follow-up was found in {columns.file_names}. {HOW_TO_MAP}")
     if skipped := columns.rows_without_patient():
-        notes.append(f"Skipped {counted(len(skipped), 'row')} without an ID: {some(skipped)}.")
+        notes.append(
+            f"Skipped {counted(len(skipped), 'row')} without a patient ID: {some(skipped)}."
+        )
     problems = list(dict.fromkeys(covariates.problems))
     notes += _problem_notes(problems)
     return Clinical(columns.patient_ids(), variables, baselines, problems, notes)
@@ -69,11 +71,11 @@ def _read_standard(covariates: Covariates) -> dict[str, dict[str, float]]:
         "gleason_primary": primary,
         "gleason_secondary": secondary,
         "grade_group": covariates.grade_groups(primary, secondary),
-        "age": covariates.numbers("age", 0, 120),
-        "psa": covariates.numbers("psa", 0, 50_000),
+        "age": covariates.numbers("age", 0, 120, unit=UNITS["years"]),
+        "psa": covariates.numbers("psa", 0, 50_000, unit="ng/ml|[uµμ]g/l"),
         **{name: covariates.findings(name) for name in FINDINGS},
         "capra_s": covariates.numbers("capra_s", 0, 12, whole=True),
-        "mskcc_s": covariates.numbers("mskcc_s", 0, 100),
+        "mskcc_s": covariates.probabilities("mskcc_s"),
     }
 
 
@@ -87,11 +89,8 @@ def _add_scores(variables: dict[str, dict[str, float]]) -> list[str]:
     }
     if not variables["capra_s"]:
         variables["capra_s"] = {p: nomograms.capra_s(found) for p, found in complete.items()}
-    if supplied := variables["mskcc_s"]:
-        if max(supplied.values()) <= 1:
-            return []
-        variables["mskcc_s"] = {patient: value / 100 for patient, value in supplied.items()}
-        return ["The MSKCC-S column has values above 1, and was read as percentages."]
+    if variables["mskcc_s"]:
+        return []
     ages = variables["age"]
     scores = {p: nomograms.mskcc_s(found, ages[p]) for p, found in complete.items() if p in ages}
     variables["mskcc_s"] = {p: score for p, score in scores.items() if score is not None}

@@ -20,7 +20,7 @@ from histo_platform.survival.design import Cohort, Covariates
 from histo_platform.survival.saved import SavedModel
 from histo_platform.survival.validation import validate
 
-VERSION = 1
+VERSION = 2
 """Raised whenever the same inputs would give other tables."""
 
 _TYPES: dict[str, tuple[type, type[pl.DataType]]] = {
@@ -88,10 +88,17 @@ def read_patients(
 
 
 def model_outcomes(
-    cohort: str, patients: Patients, fractions: pl.DataFrame, settings: SurvivalSettings
+    cohort: str,
+    patients: Patients,
+    fractions: pl.DataFrame,
+    settings: SurvivalSettings,
+    exploratory: bool = False,
 ) -> Outcomes:
-    """Compares each baseline with and without `fractions` (patient_id, cluster, fraction)."""
-    known = _cohort(patients, fractions)
+    """Compares each baseline with and without `fractions` (patient_id, cluster, fraction).
+
+    For label fractions, the column `cluster` holds the label.
+    """
+    known = _cohort(patients, fractions, settings)
     rows: Rows = defaultdict(list)
     notes, saved = [], []
     baselines = _baselines(patients) if known.outcomes else {}
@@ -109,7 +116,9 @@ def model_outcomes(
         if analysis.obstacle:
             notes.append(f"No {title} model: {analysis.obstacle}.")
     notes += _horizon_notes(rows["survival_summary"], saved, settings)
-    return Outcomes(_frames(MODEL_TABLES, rows, cohort=cohort), notes, saved)
+    return Outcomes(
+        _frames(MODEL_TABLES, rows, cohort=cohort, exploratory=exploratory), notes, saved
+    )
 
 
 def validate_outcomes(
@@ -119,9 +128,10 @@ def validate_outcomes(
     patients: Patients,
     fractions: pl.DataFrame,
     settings: SurvivalSettings,
+    exploratory: bool = False,
 ) -> Outcomes:
     """Applies `model_cohort`'s models. The fractions must come from the same centroids."""
-    known, baselines = _cohort(patients, fractions), _baselines(patients)
+    known, baselines = _cohort(patients, fractions, settings), _baselines(patients)
     by_baseline = defaultdict(list)
     for saved in saved_models:
         by_baseline[saved["baseline"]].append(SavedModel.from_json(saved))
@@ -141,24 +151,26 @@ def validate_outcomes(
                 f"No risks from {subject}, only scores: its follow-up says nothing about "
                 f"{models[0].horizon_years:g} years. Change `survival.horizon_years`."
             )
-    tables = _frames(VALIDATION_TABLES, rows, cohort=cohort, model_cohort=model_cohort)
+    tables = _frames(
+        VALIDATION_TABLES, rows, cohort=cohort, model_cohort=model_cohort, exploratory=exploratory
+    )
     return Outcomes(tables, notes, [])
 
 
-def _cohort(patients: Patients, fractions: pl.DataFrame) -> Cohort:
+def _cohort(patients: Patients, fractions: pl.DataFrame, settings: SurvivalSettings) -> Cohort:
     table = patients.tables["patients"]
     followed = table.select("patient_id", "time_years", "event", "competing_event").drop_nulls()
     outcomes = {row[0]: row[1:] for row in followed.iter_rows()}
+    fractions = fractions.filter(pl.col("fraction").is_finite()) if len(fractions) else fractions
+    if settings.features == "clusters" and len(fractions):
+        # All zeros means no tiles. With labels, it may only mean that none of them has a label.
+        fractions = fractions.filter(pl.col("fraction").sum().over("patient_id") > 0)
     if fractions.is_empty():
         return Cohort(table["patient_id"].to_list(), outcomes, [], {})
     names = sorted(fractions["cluster"].unique(), key=_natural_order)
     # A cluster could be named like the ID column, so the pivot goes by position.
     place = pl.col("cluster").replace_strict(names, range(len(names)), return_dtype=pl.Int32)
-    wide = (
-        fractions.filter(pl.col("fraction").fill_nan(None).sum().over("patient_id") > 0)
-        .with_columns(place)
-        .pivot("cluster", index="patient_id", values="fraction")
-    )
+    wide = fractions.with_columns(place).pivot("cluster", index="patient_id", values="fraction")
     matrix = wide.select(str(i) for i in range(len(names))).fill_null(0).cast(pl.Float64).to_numpy()
     features = dict(zip(wide["patient_id"], matrix, strict=True))
     return Cohort(table["patient_id"].to_list(), outcomes, names, features)
@@ -214,7 +226,7 @@ def _collect(rows: Rows, baseline: str, analysis: Analysis, exclusions: str) -> 
 
 
 def _frames(
-    tables: Sequence[Table], rows: Mapping[str, list[dict[str, Any]]], **constants: str
+    tables: Sequence[Table], rows: Mapping[str, list[dict[str, Any]]], **constants: object
 ) -> dict[str, pl.DataFrame]:
     """Every table, typed even when it is empty, with NULL for NaN."""
     frames = {}
@@ -222,7 +234,12 @@ def _frames(
         series = []
         for column in table.columns:
             convert, dtype = _TYPES[column.type]
-            found = (constants.get(column.name) or row[column.name] for row in rows[table.name])
+            source = (
+                [constants] * len(rows[table.name])
+                if column.name in constants
+                else rows[table.name]
+            )
+            found = (row[column.name] for row in source)
             values = [None if value is None else convert(value) for value in found]
             series.append(pl.Series(column.name, values, dtype))
         frames[table.name] = pl.DataFrame(series).fill_nan(None)

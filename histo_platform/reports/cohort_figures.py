@@ -34,7 +34,7 @@ def curves_figure(tables: Tables, incidence: bool = False) -> Figure:
                 _under(axes, line, tick / longest, str(at_risk or 0), colour)
         axes.set(xlim=(0, longest), xticks=ticks, xlabel="Years")
         axes.set(title=panel_title(row["baseline"]), ylim=(0, 1.02))
-        axes.set_ylabel("Cumulative incidence" if incidence else "Event-free survival")
+        axes.set_ylabel("Cumulative incidence" if incidence else "Survival")
         if not incidence and row["log_rank_p_value"] is not None:
             p = p_text(row["log_rank_p_value"])
             label = f"Log-rank p {p if p[0] == '<' else f'= {p}'}"

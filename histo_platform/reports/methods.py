@@ -19,7 +19,7 @@ class Methods:
     survival: SurvivalSettings
 
 
-def methods_paragraph(methods: Methods, tables: Tables) -> str:
+def methods_paragraph(methods: Methods, tables: Tables, exploratory: bool) -> str:
     tiles = methods.tiles
     sentences = [
         f"Slides were cut into tiles of {tiles.size} pixels at {tiles.mpp:g} µm per pixel, with "
@@ -28,6 +28,10 @@ def methods_paragraph(methods: Methods, tables: Tables) -> str:
         f"outcomes, on normalised embeddings from {', '.join(methods.fit_cohorts)}. Each patient "
         "was described by the fraction of their tiles, pooled over slides, in each cluster."
     ]
+    if methods.survival.features == "labels":
+        sentences.append("Clusters were labelled, and their fractions summed by label.")
+    if exploratory:
+        sentences.append("Clusters were edited after outcomes had been seen.")
     if rows_of(tables, "survival_summary"):
         sentences += _comparison(methods.survival, tables)
     if risks := rows_of(tables, "patient_risks"):
@@ -47,7 +51,8 @@ def _comparison(settings: SurvivalSettings, tables: Tables) -> list[str]:
     choice = rows_of(tables, "survival_selection", baseline=baselines[0])
     count = sum(row["in_model"] for row in choice)
     selected = (
-        f"the fractions of clusters {', '.join(settings.named_clusters)}, named in the settings"
+        f"the fractions of {settings.features} {', '.join(settings.named_clusters)}, "
+        "named in the settings"
         if settings.named_clusters
         else f"the {count} of {len(choice)} fractions with the largest baseline-adjusted score "
         "statistics, chosen inside each training split"
@@ -64,7 +69,7 @@ def _comparison(settings: SurvivalSettings, tables: Tables) -> list[str]:
         "Harrell's concordance, by the cumulative/dynamic AUC with inverse probability of "
         f"censoring weights at 1 to {settings.auc_years} years, and by net benefit and "
         f"calibration at {settings.horizon_years:g} years, wherever follow-up defined them.",
-        "Each p-value compares the sum of the clusters' squared, baseline-adjusted scores with "
+        "Each p-value compares the sum of the fractions' squared, baseline-adjusted scores with "
         f"{settings.permutations:,} permutations of patients within baseline strata, and is not "
         "corrected for the number of baselines. Proportional hazards were checked with Grambsch "
         "and Therneau's score test.",

@@ -43,11 +43,13 @@ def write_report(
     methods: Methods,
     sample_tiles: Callable[[str], list[bytes]],
     synthetic: bool = False,
+    exploratory: bool = False,
 ) -> Report:
-    """`sample_tiles` gives JPEGs of a cluster, by its name."""
+    """`sample_tiles` gives JPEGs of a cluster or label, by its name."""
     with drawing.house_style():
         pictures = {name: drawing.save(figure, synthetic) for name, figure in _figures(tables)}
-    sentences = verdicts.opening_sentences(tables)
+    sentences = verdicts.opening_sentences(tables, exploratory)
+    exploratory = verdicts.EXPLORATORY in sentences
     summary = rows_of(tables, "survival_summary")
     page = _template().render(
         cohort=cohort,
@@ -59,7 +61,9 @@ def write_report(
         excluded=lambda name: _exclusions(rows_of(tables, name)),
         pictures=pictures,
         galleries=_galleries(tables, sample_tiles),
-        methods=methods_paragraph(methods, tables),
+        methods=methods_paragraph(methods, tables, exploratory),
+        features=methods.survival.features,
+        noun=methods.survival.feature_noun,
         settings=methods.survival,
         tile_microns=methods.tiles.size * methods.tiles.mpp,
     )

@@ -10,8 +10,8 @@ from histo_platform.reports.verdicts import Row, Tables, baseline_title, capital
 
 _LINES = {
     "baseline": ("Baseline alone", INK),
-    "selected": ("With selected clusters", BLUE),
-    "ridge": ("With all clusters (ridge)", GREEN),
+    "selected": ("With selected {features}", BLUE),
+    "ridge": ("With all {features} (ridge)", GREEN),
     "treat_all": ("Treat all", GREY),
 }
 
@@ -45,7 +45,9 @@ def calibration_figure(tables: Tables, table: str, summary: list[Row]) -> Figure
                 for name in ("predicted", "observed", "low", "high")
             )
             label, colour = _LINES[model]
-            axes.plot(predicted, observed, "o-", color=colour, label=label, ms=4, lw=1)
+            axes.plot(
+                predicted, observed, "o-", color=colour, label=label.format(**row), ms=4, lw=1
+            )
             axes.vlines(predicted, low, high, color=colour, lw=1, alpha=0.5)
             top = np.nanmax([top, *predicted, *observed, *high])
         if not top:
@@ -73,7 +75,7 @@ def _paired_concordance(axes: Axes, row: Row, tables: Tables) -> None:
     limits = min(alone.min(), joined.min()) - 0.03, max(alone.max(), joined.max()) + 0.03
     axes.plot(limits, limits, ":", color=GREY, lw=1)
     axes.set(xlim=limits, ylim=limits, title=panel_title(row["baseline"]))
-    axes.set(xlabel="Concordance, baseline alone", ylabel="Concordance, with clusters")
+    axes.set(xlabel="Concordance, baseline alone", ylabel=f"Concordance, with {row['features']}")
     axes.legend(loc="lower right", markerscale=2, handletextpad=0, borderaxespad=0)
 
 
@@ -109,7 +111,7 @@ def _mean_curves(axes: Axes, row: Row, tables: Tables, table: str, x: str, y: st
                 np.array(values, dtype=float),
                 ("o" if y == "auc" else "") + ("-" if main else "--"),
                 color=colour,
-                label=label,
+                label=label.format(**row),
                 lw=1.6 if main else 1,
                 ms=2,
             )

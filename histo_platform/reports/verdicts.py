@@ -13,13 +13,17 @@ Row = dict[str, Any]
 NO_MODEL = (
     "No survival model was fitted, so nothing can be said on whether histology adds anything."
 )
+EXPLORATORY = (
+    "These results are exploratory: a reviewer edited clusters or labels after seeing outcomes, so "
+    "the p-values and the gains flatter, and confirm nothing."
+)
 
 
 def rows_of(tables: Tables, name: str, **equal: object) -> list[Row]:
     """The rows with these values; none if the table is absent."""
     if name not in tables:
         return []
-    return (tables[name].filter(**equal) if equal else tables[name]).to_dicts()  # type: ignore[arg-type]
+    return (tables[name].filter(**equal) if equal else tables[name]).to_dicts()
 
 
 def baseline_title(name: str) -> str:
@@ -39,7 +43,7 @@ def p_text(p_value: float) -> str:
     return f"{p_value:.3f}" if p_value < 0.1 else f"{p_value:.2f}"
 
 
-def opening_sentences(tables: Tables) -> list[str]:
+def opening_sentences(tables: Tables, exploratory: bool = False) -> list[str]:
     """One for each baseline, and one for each external validation."""
     sentences = [verdict(row) for row in rows_of(tables, "survival_summary")]
     sentences += [validation_verdict(row) for row in rows_of(tables, "survival_validation")]
@@ -50,21 +54,24 @@ def opening_sentences(tables: Tables) -> list[str]:
             "There are too few events here to judge those scores."
         )
         sentences += [] if rows_of(tables, "survival_validation") else [unjudged]
+    results = rows_of(tables, "survival_summary") + rows_of(tables, "survival_validation")
+    if sentences and (exploratory or any(row["exploratory"] for row in results)):
+        return [EXPLORATORY, *sentences]
     return sentences or [NO_MODEL]
 
 
 def verdict(row: Row) -> str:
     title, p = baseline_title(row["baseline"]), p_text(row["p_value"])
     evidence = (
-        f"held-out concordance is {row['c_augmented']:.3f} with clusters and "
+        f"held-out concordance is {row['c_augmented']:.3f} with {row['features']} and "
         f"{row['c_baseline']:.3f} without (p {p if p[0] == '<' else f'= {p}'}; "
         f"{row['n']:,} patients, {row['events']:,} events)"
     )
     if row["adds"]:
-        proviso = " This holds only if the clusters were named before the outcomes were seen."
+        proviso = f" This holds only if the {row['features']} were named blind to the outcomes."
         return f"Histology adds to {title}: {evidence}.{proviso * row['named_clusters']}"
     if row["p_value"] < 0.05:
-        why = " The clusters go with the outcome, but did not improve prediction."
+        why = f" The {row['features']} go with the outcome, but did not improve prediction."
     else:
         why = " A gain like this could be chance." if row["c_gain"] >= 0.0005 else ""
     return f"Histology does not add to {title} in this cohort: {evidence}.{why}"
@@ -79,7 +86,7 @@ def validation_verdict(row: Row) -> str:
         finding = "histology worsens prediction"
     return (
         f"External validation of {row['model_cohort']}'s {baseline_title(row['baseline'])} model: "
-        f"{finding}. Concordance is {with_limits(row, 'c_augmented')} with clusters and "
+        f"{finding}. Concordance is {with_limits(row, 'c_augmented')} with {row['features']} and "
         f"{row['c_baseline']:.3f} without; the difference is {with_limits(row, 'c_gain', '+.3f')}, "
         f"in {row['n']:,} patients with {row['events']:,} events."
     )

@@ -11,6 +11,8 @@ class SurvivalSettings(Section):
     clusters: int | list[str] = 6
     """How many cluster fractions join the clinical baseline, chosen inside each training split;
     or the names of clusters that were fixed before the outcomes were seen."""
+    features: Literal["clusters", "labels"] = "clusters"
+    """Whose fractions describe a patient. With `"labels"`, `clusters` counts or names labels."""
     model: Literal["selected", "ridge"] = "selected"
     """The model that the summary and the verdict are about: those clusters, or all under a ridge
     penalty. Both are always fitted."""
@@ -41,6 +43,10 @@ class SurvivalSettings(Section):
         if isinstance(value, list) and value and all(type(name) in (int, str) for name in value):
             return list(dict.fromkeys(map(str, value)))
         raise ValueError('give a number of at least 1, or names in quotes such as ["3", "7.2"]')
+
+    @property
+    def feature_noun(self) -> str:
+        return self.features.removesuffix("s")
 
     @property
     def named_clusters(self) -> list[str]:

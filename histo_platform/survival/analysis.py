@@ -96,10 +96,10 @@ def _obstacle(comparison: Comparison) -> str | None:
         return f"its categories make over {MAX_TERMS} terms. Merge some under `values`"
     if len(comparison.features) > MAX_FEATURES:
         return f"there are over {MAX_FEATURES:,} clusters. Use fewer"
+    if not np.ptp(comparison.features, axis=1).any():
+        return f"every patient has the same {comparison.settings.feature_noun} fractions"
     if events < (columns := len(comparison.baseline) + comparison.n_selected):
         return f"{events} events cannot support {columns} covariates. Lower `survival.clusters`"
-    if not np.ptp(comparison.features, axis=1).any():
-        return "every patient has the same cluster fractions"
     if not follow_up.outliving.any():
         return "nobody was followed beyond another patient's event"
     return None
@@ -186,6 +186,7 @@ def _summary(comparison: Comparison, whole: Fitted, held_out: HeldOut) -> Row:
         "events": events,
         "competing_events": int(follow_up.competing.sum()),
         "model": settings.model,
+        "features": settings.features,
         "named_clusters": named,
         **_by_model("c", scored.mean(axis=0), settings),
         **_by_model("auc", _paired_means(held_out.mean_auc)[0], settings),

@@ -172,8 +172,8 @@ def solve(
             step[worse] /= 2
         beta, objective = trial, reached
     raise NoOptimumError(
-        "the Cox model has no finite optimum: a column separates the events from the rest. "
-        "Raise the penalizer."
+        "the Cox model has no single finite optimum: a column separates the events from the rest, "
+        "or repeats others. Raise the penalizer, or lower the L1 ratio."
     )
 
 

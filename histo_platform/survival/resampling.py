@@ -46,10 +46,13 @@ class Comparison:
     def auc_times(self) -> np.ndarray:
         return np.arange(1.0, self.settings.auc_years + 1)
 
-    @property
+    @cached_property
     def n_selected(self) -> int:
-        wanted = self.settings.clusters
-        return min(wanted, len(self.features)) if isinstance(wanted, int) else len(wanted)
+        if not isinstance(wanted := self.settings.clusters, int):
+            return len(wanted)
+        # Fractions that sum to one determine the last of them, so they can never all join.
+        centred = self.features - self.features.mean(axis=1, keepdims=True)
+        return min(wanted, int(np.linalg.matrix_rank(centred, rtol=1e-5)))
 
     def penalty(self, model: str) -> Penalty:
         settings = self.settings
@@ -74,14 +77,14 @@ class Fitted:
 class HeldOut:
     """Results by split, then by model in the order of `MODELS`. NaN is undefined."""
 
+    chosen: np.ndarray
+    """(splits, n_selected)"""
     concordance: np.ndarray
     auc: np.ndarray
     """(splits, models, times)"""
     mean_auc: np.ndarray
     net_benefit: np.ndarray
     """(splits, models + 1, thresholds); the last is treating everyone."""
-    chosen: np.ndarray
-    """(splits, n_selected)"""
 
 
 def training_rows(event: np.ndarray, splits: range, test_share: float, seed: int) -> np.ndarray:
@@ -132,8 +135,8 @@ def judge(comparison: Comparison, train: np.ndarray, fitted: Fitted) -> tuple[He
         benefit.append(net_benefit(follow_up, rows, risks, THRESHOLDS, horizon))
         tallies.append(tally_risks(follow_up, rows, risks))
     benefit.append(net_benefit(follow_up, rows, np.ones(rows.shape), THRESHOLDS, horizon))
-    by_split = (np.stack(values, axis=1) for values in (concordance, auc, mean_auc, benefit))
-    return HeldOut(*by_split, chosen=fitted.chosen), np.stack(tallies)
+    by_split = [np.stack(values, axis=1) for values in (concordance, auc, mean_auc, benefit)]
+    return HeldOut(fitted.chosen, *by_split), np.stack(tallies)
 
 
 def resample(comparison: Comparison, whole: Fitted) -> tuple[HeldOut, np.ndarray]:

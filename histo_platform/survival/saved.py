@@ -1,7 +1,7 @@
 """A model fitted on a whole cohort, as plain data that can score other patients."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class SavedModel:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "SavedModel":
-        return cls(**saved | {"terms": [Term(**term) for term in saved["terms"]]})
+        return replace(cls(**saved), terms=[Term(**term) for term in saved["terms"]])
 
     def scores(self, cohort: Cohort, covariates: Covariates, patients: Sequence[str]) -> np.ndarray:
         """(patients,) log hazards, against the average patient that the model was fitted on."""

@@ -26,7 +26,8 @@ def validate(
     needed = {term.covariate: covariates.get(term.covariate, {}) for term in models[0].terms}
     patients, excluded = cohort.sort_out(needed, need_follow_up=False)
     if absent := {name for model in models for name in model.clusters} - {*cohort.feature_names}:
-        return Analysis(excluded, f"this cohort has no fractions of cluster {min(absent)}")
+        noun = settings.feature_noun
+        return Analysis(excluded, f"this cohort has no fractions of {noun} {min(absent)}")
     excluded |= _outside_model(models[0], needed, patients)
     patients = [patient for patient in patients if patient not in excluded]
     if not patients:
@@ -65,6 +66,7 @@ def validate(
     rows["survival_validation"] = [
         {
             "model": augmented,
+            "features": settings.features,
             "n": len(follow_up),
             "events": events,
             **_discrimination(

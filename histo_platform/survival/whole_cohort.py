@@ -51,15 +51,16 @@ def fit_whole_model(
         else hazard.cumulative[0].tolist(),
         spared=hazard.spared[0].tolist(),
     )
+    noun = comparison.settings.feature_noun
     if model == "ridge":
         # Heavy shrinkage biases the coefficients, so limits and tests would mislead.
-        return WholeModel(saved, _coefficients(saved, fit, x, None), np.nan)
+        return WholeModel(saved, _coefficients(saved, fit, x, noun, None), np.nan)
     each, overall = proportional_hazards(standardise(x, everyone)[0][0], follow_up, scores)
-    return WholeModel(saved, _coefficients(saved, fit, x, each), overall)
+    return WholeModel(saved, _coefficients(saved, fit, x, noun, each), overall)
 
 
 def _coefficients(
-    saved: SavedModel, fit: CoxFit, x: np.ndarray, drift_p: np.ndarray | None
+    saved: SavedModel, fit: CoxFit, x: np.ndarray, noun: str, drift_p: np.ndarray | None
 ) -> list[Row]:
     rows = []
     for i, term in enumerate([*saved.terms, *saved.clusters]):
@@ -67,13 +68,13 @@ def _coefficients(
         error = np.nan if drift_p is None else fit.standard_errors[i]
         if isinstance(term, Term) and np.isin(x[i], (0, 1)).all():
             unit, per = 1, "against no" if term.level is None else f"against {term.reference}"
-        limits = coefficient + ndtri(0.975) * error * np.array([0, -1, 1])
-        low, high = np.exp(np.clip(limits[1:] * unit, -700, 700))
+        limits = coefficient + ndtri(0.975) * error * np.array([-1, 1])
+        low, high = np.exp(np.clip(limits * unit, -700, 700))
         rows.append(
             {
                 "model": saved.model,
                 "position": i,
-                "term": term.name if isinstance(term, Term) else f"cluster {term}",
+                "term": term.name if isinstance(term, Term) else f"{noun} {term}",
                 "cluster": None if isinstance(term, Term) else term,
                 "coefficient": coefficient,
                 "standard_error": error,

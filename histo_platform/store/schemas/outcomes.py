@@ -1,6 +1,6 @@
 """Patients, survival models and their external validation. NULL is missing or undefined."""
 
-from histo_platform.store.schemas.table import CLUSTER, COHORT, PATIENT_ID, Column, Table
+from histo_platform.store.schemas.table import COHORT, PATIENT_ID, Column, Table
 
 
 def _text(name: str, comment: str) -> Column:
@@ -34,6 +34,10 @@ def _by_model(measure: str, what: str) -> tuple[Column, ...]:
 _BASELINE = _text("baseline", "grade_group, capra_s, mskcc_s, or one named in the settings")
 _MODEL = _text("model", "baseline (alone), selected (a few clusters) or ridge (all clusters)")
 _CONFIGURED = _text("model", "The configured model with histology: selected or ridge")
+_FEATURES = _text("features", "Whose fractions joined the baseline: clusters or labels")
+_EXPLORATORY = Column(
+    "exploratory", "BOOLEAN", "Clusters were edited after outcomes were seen: not confirmatory"
+)
 _MODEL_COHORT = _text("model_cohort", "The cohort that the model was fitted on")
 _N = _whole("n", "Patients analysed; the same with and without histology")
 _EVENTS = _whole("events", "Those of them who had the event")
@@ -112,7 +116,9 @@ MODEL_TABLES = (
             _real("win_rate", "Share of splits in which histology raised the concordance"),
             _real("p_value", "Permutation test of the clusters together, given the baseline"),
             Column("adds", "BOOLEAN", "True only if p_value < 0.05 and c_gain > 0"),
+            _EXPLORATORY,
             _CONFIGURED,
+            _FEATURES,
             Column("named_clusters", "BOOLEAN", "Whether the settings named the clusters tested"),
             _real("c_gain", "c_augmented minus c_baseline"),
             _real("gain_low", "2.5th percentile of the splits' gains; not a confidence limit"),
@@ -140,7 +146,7 @@ MODEL_TABLES = (
             _MODEL,
             _whole("position", "The term's place in the model, from 0"),
             _text("term", "A term of the baseline, or a cluster's fraction"),
-            _text("cluster", "The cluster's name, if the term is one"),
+            _text("cluster", "The cluster's or label's name, if the term is one"),
             _real("coefficient", "Log hazard ratio per unit; a fraction runs from 0 to 1"),
             _real("standard_error", "Of the coefficient; not given for the ridge model"),
             _real("sd", "The term's standard deviation among the patients"),
@@ -191,7 +197,7 @@ MODEL_TABLES = (
         (
             COHORT,
             _BASELINE,
-            CLUSTER,
+            _text("cluster", "The cluster's or label's name"),
             _real("frequency", "Share of the training splits that chose it"),
             _real("z", "Baseline-adjusted score on the whole cohort; positive is higher hazard"),
             Column("in_model", "BOOLEAN", "Whether it is in the whole cohort's selected model"),
@@ -224,7 +230,9 @@ VALIDATION_TABLES = (
             COHORT,
             _MODEL_COHORT,
             _BASELINE,
+            _EXPLORATORY,
             _CONFIGURED,
+            _FEATURES,
             _N,
             _EVENTS,
             _real("c_baseline", "Concordance of the baseline alone"),

@@ -1,0 +1,127 @@
+import io
+import re
+from xml.etree import ElementTree
+
+import pytest
+from PIL import Image
+
+from benchmarks.simulated_cohorts import simulate
+from histo_platform.pipeline.outcomes import model_outcomes, validate_outcomes
+from histo_platform.reports.page import Methods, write_report
+from histo_platform.reports.verdicts import p_text, verdict
+from histo_platform.settings.clinical import ClinicalSettings
+from histo_platform.settings.survival import SurvivalSettings
+from histo_platform.settings.tiles import TileSettings
+
+AWKWARD = r"<script>$\frac$ 前"
+
+
+def tile(cluster):
+    jpeg = io.BytesIO()
+    Image.new("RGB", (8, 8), "pink").save(jpeg, "JPEG")
+    return [jpeg.getvalue()]
+
+
+def report(
+    folder, cohort, clinical=None, validate=False, synthetic=False, exploratory=False, **changes
+):
+    settings = SurvivalSettings(splits=20, permutations=199, **changes)
+    patients = cohort.patients(folder, clinical)
+    fractions = cohort.fractions.filter(cohort.fractions["patient_id"] != "00001")
+    outcomes = model_outcomes("a", patients, fractions, settings, exploratory)
+    tables = patients.tables | outcomes.tables
+    if validate:
+        saved = outcomes.saved_models
+        tables |= validate_outcomes("a", "other", saved, patients, fractions, settings).tables
+    methods = Methods("tiny-encoder", TileSettings(mpp=1.1), 8, ["a"], "9.9", settings)
+    written = write_report(folder, AWKWARD, tables, outcomes.notes, methods, tile, synthetic)
+    return written, written.path.read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    cohort = simulate(0, 200, 8, signal=1, hazard=0.01, other_deaths=0.01)
+    del cohort.clinical["psa"]
+    clinical = ClinicalSettings(competing_values=[2], baselines={AWKWARD: ["age", "margin"]})
+    return report(tmp_path_factory.mktemp("full"), cohort, clinical, validate=True, synthetic=True)
+
+
+def test_the_page_opens_with_the_verdict_and_states_the_real_methods(full):
+    written, page = full
+    assert written.sentences[0].startswith("Histology adds to grade group")
+    assert page.index("Histology adds to grade group") < page.index("Who was included")
+    assert written.sentences[2].startswith("External validation of other's grade group model")
+    facts = ("research use", "1.1 µm", "tiny-encoder", "20 random splits", "Cause-specific", "9.9")
+    assert [fact for fact in facts if fact not in page] == []
+    assert "no slide with usable tiles</summary>00001" in page
+    assert 'alt="A tile of cluster 0"' in page
+
+
+def test_the_page_is_self_contained_and_the_figures_are_beside_it(full):
+    written, page = full
+    assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
+    assert len(written.figures) == page.count("<figure>") == 6
+    for name, png in written.figures.items():
+        assert Image.open(io.BytesIO(png)).width > 500
+        svg = ElementTree.parse(written.path.with_name(f"{name}.svg")).getroot()
+        assert "SYNTHETIC DATA" in "".join(svg.itertext())
+    assert "Synthetic data." in page
+
+
+def test_users_text_stays_text(full):
+    written, page = full
+    assert "<script>" not in page and "&lt;script&gt;" in page
+    svg = ElementTree.parse(written.path.with_name("forest.svg")).getroot()
+    assert AWKWARD in "".join(svg.itertext())
+
+
+def test_without_a_model_the_page_says_why_and_old_figures_go(tmp_path):
+    (tmp_path / "forest.svg").write_text("from an earlier run")
+    written, page = report(tmp_path, simulate(0, 6, 8))
+    assert written.sentences[0].startswith("No survival model was fitted")
+    assert "at least 20 patients" in page and "Synthetic" not in page
+    assert not written.figures and not list(tmp_path.glob("*.svg"))
+
+
+def test_no_gain_and_an_undefined_horizon_are_said_plainly(tmp_path):
+    cohort = simulate(0, 150, 8, hazard=0.01)
+    del cohort.clinical["psa"]
+    written, page = report(tmp_path, cohort, horizon_years=40, model="ridge")
+    assert written.sentences[0].startswith("Histology does not add to grade group")
+    assert "at 40 years are undefined" in page and "calibration" not in written.figures
+    assert "Undefined" in (tmp_path / "comparison.svg").read_text(encoding="utf-8")
+
+
+def test_exploratory_results_on_labels_say_both(tmp_path):
+    cohort = simulate(0, 150, 3, signal=1, hazard=0.01)
+    del cohort.clinical["psa"]
+    written, page = report(tmp_path, cohort, exploratory=True, features="labels")
+    assert "exploratory" in written.sentences[0] and "with labels" in written.sentences[1]
+    assert page.index("exploratory") < page.index("Histology adds")
+    assert "Label 0" in page and "Cluster 0" not in page and "the 2 of 3 fractions" in page
+
+
+@pytest.mark.parametrize(
+    ("p_value", "gain", "ending"),
+    [(0.01, -0.02, "did not improve prediction."), (0.2, 0.02, "could be chance.")],
+)
+def test_half_of_the_evidence_is_explained_as_not_enough(p_value, gain, ending):
+    row = {
+        "baseline": "capra_s",
+        "n": 99,
+        "events": 20,
+        "c_baseline": 0.7,
+        "adds": False,
+        "features": "clusters",
+    }
+    sentence = verdict(row | {"p_value": p_value, "c_gain": gain, "c_augmented": 0.7 + gain})
+    assert sentence.startswith("Histology does not add to CAPRA-S") and sentence.endswith(ending)
+
+
+def test_rounding_does_not_carry_a_p_value_across_the_threshold():
+    assert [p_text(p) for p in (0.0001, 0.0499, 0.05, 0.31)] == [
+        "< 0.001",
+        "0.049",
+        "0.050",
+        "0.31",
+    ]
