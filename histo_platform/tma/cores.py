@@ -44,8 +44,7 @@ def find_cores(
     tissue: np.ndarray, overview_downsample: float, mpp: float, diameter_mm: float | None = None
 ) -> Cores:
     """Cores in the overview's bool (h, w) mask. `mpp` serves only to convert a stated diameter."""
-    mask = _stained(tissue) if tissue.ndim == 3 else tissue.astype(np.uint8)
-    mask, shrink = _resized(mask, LARGEST_SIDE_PX / max(mask.shape))
+    mask, shrink = _resized(tissue.astype(np.uint8), LARGEST_SIDE_PX / max(tissue.shape))
     downsample = overview_downsample / shrink
     radius = diameter_mm * 500 / mpp / downsample if diameter_mm else _common_radius(mask)
     if not SMALLEST_RADIUS_PX <= radius <= max(mask.shape):
@@ -82,20 +81,6 @@ def core_of_tiles(cores: Cores, x: np.ndarray, y: np.ndarray, size: float) -> np
         reached[tiles[distance < reach[index]]] += 1
     core[reached > 1] = -1
     return core
-
-
-def _stained(overview: np.ndarray) -> np.ndarray:
-    """Pixels that differ from the glass in hue, however palely: uint8 (h, w) of 0 and 1.
-
-    Dust, shadows and the coverslip's edge are grey, and so are left out.
-    """
-    sample = overview[::4, ::4].reshape(-1, 3)
-    brightness = sample.min(axis=1)
-    glass = np.median(sample[brightness >= np.quantile(brightness, 0.85)], axis=0)
-    gains = np.diag(235 / np.maximum(glass, 1))
-    red, green, blue = cv2.split(cv2.transform(cv2.blur(overview, (2, 2), anchor=(0, 0)), gains))
-    chroma = cv2.max(cv2.max(red, green), blue) - cv2.min(cv2.min(red, green), blue)
-    return (chroma > 10).astype(np.uint8)
 
 
 def _resized(mask: np.ndarray, scale: float) -> tuple[np.ndarray, float]:
@@ -203,8 +188,8 @@ def _measure(mask: np.ndarray, centres: np.ndarray, radius: float) -> tuple[np.n
     seeds = np.ones_like(mask)
     columns, rows = centres.T.astype(int)
     seeds[rows, columns] = 0
-    distance, nearest = cv2.distanceTransformWithLabels(seeds, cv2.DIST_L2, cv2.DIST_MASK_5)
-    nearest = nearest.astype(int)
+    distance, regions = cv2.distanceTransformWithLabels(seeds, cv2.DIST_L2, cv2.DIST_MASK_5)
+    nearest: np.ndarray = regions
     owned = (mask > 0) & (distance <= REACH * radius)
     labels = nearest[rows, columns]
     extent = np.zeros(labels.max() + 1)

@@ -35,18 +35,16 @@ def draw_cores(
     pen = ImageDraw.Draw(picture, "RGBA")
     _draw_grid(pen, cores, centres, radii)
 
-    by_core = {} if credits is None else {row["core"]: row for row in credits.to_dicts()}
+    rows = [] if credits is None else credits.to_dicts()
+    colours = {row["core"]: COLOURS[row["kind"]] for row in rows}
     for core, ((x, y), radius) in enumerate(zip(centres, radii, strict=True)):
-        credit = by_core.get(core, {})
-        colour = COLOURS[credit["kind"]] if credit else "#333333"
         box = (x - radius, y - radius, x + radius, y + radius)
-        pen.ellipse(box, outline=colour, width=3 if cores.whole[core] else 1)
-        if credit.get("position"):
-            _label(pen, credit["position"], x, y - 0.7 * radius, radius, colour)
-        if credit:
-            _label(
-                pen, credit["patient_id"] or credit["kind"], x, y + 0.65 * radius, radius, colour
-            )
+        pen.ellipse(box, outline=colours.get(core, "#333333"), width=3 if cores.whole[core] else 1)
+    for row in rows:
+        (x, y), radius, colour = centres[row["core"]], radii.min(), colours[row["core"]]
+        if row["position"]:
+            _label(pen, row["position"], x, y - 0.7 * radius, radius, colour)
+        _label(pen, row["patient_id"] or row["kind"], x, y + 0.6 * radius, radius, colour)
 
     caption = _caption(cores, credits)
     pen.multiline_text((12, array.height + 8), caption, "black", ImageFont.truetype(_FONT, 18))
@@ -93,8 +91,8 @@ def _label(
 ) -> None:
     """Text shrunk, then wrapped, to the core's width: IDs often differ only at one end."""
     text = " ".join(text.split())[:60]
-    font = ImageFont.truetype(_FONT, int(np.clip(3.2 * radius / len(text), 11, 17)))
-    per_line = int(np.ceil(len(text) / np.ceil(font.getlength(text) / (2.2 * radius) + 1e-9)))
+    font = ImageFont.truetype(_FONT, int(np.clip(2.8 * radius / len(text), 11, 17)))
+    per_line = int(np.ceil(len(text) / np.ceil(font.getlength(text) / (1.8 * radius) + 1e-9)))
     text = "\n".join(text[start : start + per_line] for start in range(0, len(text), per_line))
     left, top, right, bottom = pen.textbbox((x, y), text, font, anchor="mm", spacing=1)
     pen.rectangle((left - 2, top - 2, right + 2, bottom + 2), (255, 255, 255, 225))
