@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import tifffile
 from openslide import OpenSlide
 from PIL import Image
 
@@ -29,8 +30,7 @@ from histo_platform.slides.blocks import tile_blocks
 from histo_platform.slides.grid import TileGrid, plan_tiles
 from histo_platform.slides.opening import open_slide
 from histo_platform.slides.overlay import draw_overlay
-from histo_platform.slides.readers.vendor import open_vendor_format
-from histo_platform.slides.slide import Slide
+from histo_platform_tests.slides.vendor_files import write_dicom, write_mirax, write_ndpi
 
 SETTINGS = TileSettings()
 BASELINE_TILES = 600
@@ -45,11 +45,12 @@ class Case:
     codec: Literal["jpeg", "jpeg2000"] = "jpeg"
     tissue_share: float = 1.0
     pyramid: bool = True
-    through_openslide: bool = False
-    """Read as NDPI, MIRAX and DICOM are."""
+    container: str | None = None
+    """A key of CONTAINERS, to save the same pixels in a scanner's own format."""
     memory: bool = False
 
 
+CONTAINERS = {"dicom": write_dicom, "slide.ndpi": write_ndpi, "slide.mrxs": write_mirax}
 CASES = {
     "20x-0.499": Case(0.499, 40_000, 6_000),
     "20x-0.4862": Case(0.4862, 40_000, 6_000),
@@ -58,8 +59,9 @@ CASES = {
     "biopsy-0.4862": Case(0.4862, 20_000, 10_000, tissue_share=0.08),
     "jpeg2000-0.499": Case(0.499, 40_000, 1_200, "jpeg2000"),
     "jpeg2000-0.2527": Case(0.2527, 40_000, 1_800, "jpeg2000"),
-    "openslide-0.499": Case(0.499, 40_000, 2_100, through_openslide=True),
-    "openslide-0.2527": Case(0.2527, 40_000, 4_000, through_openslide=True),
+    "dicom-0.4862": Case(0.4862, 20_480, 2_304, container="dicom"),
+    "ndpi-0.4545": Case(0.4545, 8_192, 4_096, container="slide.ndpi"),
+    "mirax-0.4862": Case(0.4862, 20_480, 2_304, container="slide.mrxs"),
     "100k-pyramid": Case(0.4862, 100_000, 100_000, tissue_share=0.3, memory=True),
     "100k-flat": Case(0.4862, 100_000, 100_000, tissue_share=0.3, pyramid=False, memory=True),
 }
@@ -71,21 +73,25 @@ def cpu_seconds(work: Callable[[], Any]) -> float:
     return time.process_time() - start
 
 
-def opened(path: Path, case: Case) -> Slide:
-    if case.through_openslide:
-        return Slide(open_vendor_format(path), case.mpp, srgb=False)
-    return open_slide(path)
+def build(folder: Path, image: Path, case: Case) -> Path:
+    path = folder / ("slide.svs" if case.codec == "jpeg2000" else "slide.tiff")
+    layout = case.mpp, case.codec, case.tissue_share, case.pyramid
+    build_slide(path, image, case.width, case.height, *layout)
+    if case.container is None:
+        return path
+    path = CONTAINERS[case.container](folder / case.container, tifffile.imread(path), case.mpp)
+    return min(path.iterdir()) if path.is_dir() else path
 
 
-def prepare(path: Path, case: Case) -> TileGrid:
-    with opened(path, case) as slide:
+def prepare(path: Path) -> TileGrid:
+    with open_slide(path) as slide:
         grid = plan_tiles(slide, SETTINGS)
     draw_overlay(grid, np.ones(len(grid), bool))
     return grid
 
 
-def read_blocks(path: Path, case: Case, grid: TileGrid) -> None:
-    with opened(path, case) as slide:
+def read_blocks(path: Path, grid: TileGrid) -> None:
+    with open_slide(path) as slide:
         for block in tile_blocks(slide, grid, SETTINGS):
             block.read()
 
@@ -98,10 +104,10 @@ def read_one_by_one(path: Path, grid: TileGrid) -> None:
             np.asarray(tile.resize((SETTINGS.size,) * 2, Image.Resampling.BILINEAR))
 
 
-def measure_speed(path: Path, case: Case) -> dict[str, Any]:
-    grid = prepare(path, case)
-    per_slide = min(cpu_seconds(lambda: prepare(path, case)) for _ in range(2))
-    reading = min(cpu_seconds(lambda: read_blocks(path, case, grid)) for _ in range(2))
+def measure_speed(path: Path) -> dict[str, Any]:
+    grid = prepare(path)
+    per_slide = min(cpu_seconds(lambda: prepare(path)) for _ in range(2))
+    reading = min(cpu_seconds(lambda: read_blocks(path, grid)) for _ in range(2))
     baseline = cpu_seconds(lambda: read_one_by_one(path, grid)) / min(len(grid), BASELINE_TILES)
     return {
         "tiles": len(grid),
@@ -113,11 +119,11 @@ def measure_speed(path: Path, case: Case) -> dict[str, Any]:
     }
 
 
-def measure_memory(path: Path, case: Case) -> dict[str, Any]:
+def measure_memory(path: Path) -> dict[str, Any]:
     start = time.process_time()
-    grid = prepare(path, case)
+    grid = prepare(path)
     per_slide = time.process_time() - start
-    with opened(path, case) as slide, ThreadPoolExecutor(MEMORY_THREADS) as pool:
+    with open_slide(path) as slide, ThreadPoolExecutor(MEMORY_THREADS) as pool:
         blocks = tile_blocks(slide, grid, SETTINGS)[:MEMORY_BLOCKS]
         list(pool.map(lambda block: len(block.read().pixels), blocks))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -140,12 +146,9 @@ def main() -> None:
             tempfile.TemporaryDirectory() as folder,
             ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as process,
         ):
-            layout = case.mpp, case.codec, case.tissue_share, case.pyramid
-            path = Path(folder) / ("slide.svs" if case.codec == "jpeg2000" else "slide.tiff")
-            size = case.width, case.height
-            process.submit(build_slide, path, arguments.image, *size, *layout).result()
+            path = process.submit(build, Path(folder), arguments.image, case).result()
             measure = measure_memory if case.memory else measure_speed
-            rows.append({"case": name, **process.submit(measure, path, case).result()})
+            rows.append({"case": name, **process.submit(measure, path).result()})
     report("reading", rows, merge_on=["case"])
 
 

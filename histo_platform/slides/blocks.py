@@ -6,14 +6,14 @@ import numpy as np
 
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.slides.grid import TileGrid
-from histo_platform.slides.levels import Level, enclosing
+from histo_platform.slides.levels import WIDE_STRIP_PX, Level, enclosing
 from histo_platform.slides.quality import TilePixels, corrupt_shares, sharpness
 from histo_platform.slides.resample import Span, plan_resampling
 from histo_platform.slides.slide import Slide
 
-BLOCK_SIDE_PX = 2100
-"""In the level that is read: some 13 MB of pixels for each thread."""
-MAX_BLOCK_SIDE_TILES = 16
+BLOCK_PX = 7 * 10**6
+"""In the level that is read: 21 MB for each thread, and as much again for its tiles."""
+MAX_BLOCK_TILES = 256
 
 
 @dataclass(frozen=True)
@@ -67,15 +67,17 @@ def tile_blocks(slide: Slide, grid: TileGrid, settings: TileSettings) -> list[Ti
         return []
     level = slide.level_for(grid.size / settings.size)
     tile_px = max(grid.size / level.downsample[0], settings.size)
-    columns = rows = int(np.clip(BLOCK_SIDE_PX // tile_px, 1, MAX_BLOCK_SIDE_TILES))
-    # Strips are decoded from end to end, so blocks take on their shape.
-    if level.tile[0] > 2 * BLOCK_SIDE_PX:
-        columns, rows = columns * rows, 1
-    elif level.tile[0] > 4 * level.tile[1] and rows > 3:
-        columns, rows = columns * (rows // 2), 2
+    fitting = int(np.clip(BLOCK_PX // tile_px**2, 1, MAX_BLOCK_TILES))
+    # Tall, because a column of tiles costs the interpreter little more than one tile does. But
+    # strips are decoded from end to end, so there blocks take on their shape.
+    rows = round((2 * fitting) ** 0.5)
+    if level.tile[0] > 4 * level.tile[1]:
+        rows = 1 if level.tile[0] > WIDE_STRIP_PX else min(rows, 3)
+    columns = fitting // rows
     stride = max(1, round(grid.size * (1 - settings.overlap)))
     block_x, block_y = grid.x // (columns * stride), grid.y // (rows * stride)
-    order = np.lexsort((grid.y, grid.x, block_x, block_y))
+    # Every other block first: one that starts while its neighbour runs can share nothing with it.
+    order = np.lexsort((grid.y, grid.x, block_x, block_x % 2, block_y))
     changes = (np.diff(block_x[order]) != 0) | (np.diff(block_y[order]) != 0)
     return [
         TileBlock(indices[start : start + columns * rows], slide, level, grid, settings.size)

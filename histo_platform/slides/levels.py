@@ -12,6 +12,8 @@ import numpy as np
 BACKGROUND = 255
 CHUNK_PX = 2048
 """Side of the pieces in which a large area is read, which bounds memory."""
+WIDE_STRIP_PX = 4096
+"""Past this width, a stored strip is far wider than what is wanted from it."""
 
 
 class Box(NamedTuple):
@@ -73,6 +75,7 @@ class Level(ABC):
 
     halves_cheaply = False
     """Whether the decoder itself can make this level smaller."""
+    chunk_px = CHUNK_PX
 
     def __init__(
         self, width: int, height: int, downsample: tuple[float, float], tile: tuple[int, int]
@@ -106,8 +109,8 @@ class Level(ABC):
     @property
     def chunk(self) -> tuple[int, int]:
         """Width and height of a few megapixels that end where the file's tiles do."""
-        width = self.tile[0] * max(1, CHUNK_PX // self.tile[0])
-        return width, self.tile[1] * max(1, CHUNK_PX**2 // width // self.tile[1])
+        width = self.tile[0] * max(1, self.chunk_px // self.tile[0])
+        return width, self.tile[1] * max(1, self.chunk_px**2 // width // self.tile[1])
 
 
 class AveragedLevel(Level):
@@ -173,7 +176,7 @@ def on_background(colour: np.ndarray, alpha: np.ndarray, premultiplied: bool) ->
     opacity = cv2.cvtColor(alpha, cv2.COLOR_GRAY2RGB)
     if not premultiplied:
         colour = cv2.multiply(colour, opacity, scale=1 / 255)
-    return cv2.add(colour, ~opacity)
+    return cv2.add(colour, cv2.bitwise_not(opacity))
 
 
 def true_downsample(

@@ -54,7 +54,7 @@ def _paint(overview: np.ndarray, area: Box, level: Level, across: float, down: f
     source = area.scaled(1 / across, 1 / down) & level.extent
     if not source:
         return []
-    pixels = np.empty((source.height, source.width, 3), np.uint8)
+    pixels: np.ndarray = np.empty((source.height, source.width, 3), np.uint8)
 
     def read(chunk: Box) -> list[Box]:
         region = level.read(chunk)

@@ -55,7 +55,7 @@ def _is_dark_field(darkest: np.ndarray, brightest: np.ndarray) -> bool:
     """Mostly black, with next to nothing that light passed through. Pure white is unscanned."""
     black = np.count_nonzero(brightest < 60)
     lit = np.count_nonzero((darkest > 90) & (darkest < 255))
-    return black > 0.3 * np.count_nonzero(darkest < 255) and lit < 0.01 * black
+    return bool(black > 0.3 * np.count_nonzero(darkest < 255) and lit < 0.01 * black)
 
 
 def _glass_colour(picture: np.ndarray, darkest: np.ndarray) -> np.ndarray:
@@ -85,12 +85,11 @@ def _classify(picture: np.ndarray) -> np.ndarray:
     over_green, over_red = red - green, blue - red
     green_pen = (over_green < -20) & (green >= blue - 10)
     blue_pen = (3 * over_red > blue) & (over_red > 35) & ((over_green <= 4) | (over_red > 110))
-    # Eosin lets some blue through, however saturated it is. So does crimson ink, but evenly.
+    # Eosin lets some blue through, however saturated. Thin or crimson ink does too, but evenly.
     even = cv2.morphologyEx(red + blue, cv2.MORPH_GRADIENT, SQUARE) <= 8
     blueness = np.abs(blue - green)
-    red_pen = (over_green > 100) & (
-        (9 * blueness < over_green) | (even & (4 * blueness < over_green))
-    )
+    thick, thin = (9 * blueness < over_green) & (green < 80), even & (4 * blueness < over_green)
+    red_pen = (over_green > 100) & (thick | thin)
     black_pen = ((brightest < 55) & (purple < 10)) | ((brightest < 140) & (chroma < 14))
     surely = green_pen | blue_pen | red_pen | black_pen
     maybe = (
@@ -111,4 +110,6 @@ def _pen_strokes(surely: np.ndarray, maybe: np.ndarray) -> np.ndarray:
     sure = np.bincount(labels[surely], minlength=count)
     # A few pixels are a nucleus, a red cell or dust.
     is_pen = (sure >= 6) & (sure >= 0.15 * area)
-    return is_pen[labels] | cv2.erode(surely.view(np.uint8), SQUARE).view(bool)
+    return np.take(is_pen, labels.astype(np.int32, copy=False)) | cv2.erode(
+        surely.view(np.uint8), SQUARE
+    ).view(bool)

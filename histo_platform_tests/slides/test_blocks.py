@@ -59,11 +59,11 @@ def test_a_spot_stays_in_its_place_at_any_offset_and_downsample(x, y, downsample
 
 @pytest.mark.parametrize("mpp", [0.4862, 0.2527])
 def test_each_stored_tile_is_decoded_once(path, monkeypatch, mpp):
-    tiling, decode, rows = TileSettings(size=32), simplejpeg.decode_jpeg, []
+    tiling, decode, rows = TileSettings(size=32, overlap=0.5), simplejpeg.decode_jpeg, []
 
-    def counting(data, min_height, min_width):
+    def counting(data, min_height, min_width, **options):
         rows.append(min_height // min_width)
-        return decode(data, min_height=min_height, min_width=min_width)
+        return decode(data, min_height=min_height, min_width=min_width, **options)
 
     with open_slide(path, mpp) as slide:
         grid = plan_tiles(slide, tiling)

@@ -159,6 +159,15 @@ def test_a_tiff_in_one_large_compressed_strip_is_decoded_whole(tmp_path, monkeyp
     assert np.array_equal(read_tiles(tmp_path / "a.tif", 0.5).pixels[0], PIXELS[:224, :224])
 
 
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_very_wide_strips_are_read_in_bands(tmp_path, compression):
+    pixels = np.tile(PIXELS[:224, :224], (1, 100, 1))
+    tifffile.imwrite(tmp_path / "a.tif", pixels, compression=compression, rowsperstrip=5)
+    tiles = read_tiles(tmp_path / "a.tif", 0.5)
+    assert len(tiles.corners) == 100
+    assert (tiles.pixels == PIXELS[:224, :224]).all()
+
+
 def save_tiles(folder, images):
     folder.mkdir(parents=True)
     for name, pixels in images.items():

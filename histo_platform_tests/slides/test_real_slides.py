@@ -54,8 +54,8 @@ def test_an_ome_tiff_that_openslide_refuses_is_tiled_in_its_true_colours():
     assert green < min(red, blue)
 
 
-@pytest.mark.parametrize(("tile_px", "least_covered"), [(32, 0.9)])
-def test_green_pen_is_avoided_and_the_section_inside_it_covered(tile_px, least_covered):
+@pytest.mark.parametrize("tile_px", [32, 64])
+def test_green_pen_is_avoided_and_the_section_inside_it_covered(tile_px):
     path = shared("data/images/pen_green.png")
     pen = np.asarray(Image.open(shared("data/images/pen_green_mask.png")))
     pink = cv2.cvtColor(np.asarray(Image.open(path)), cv2.COLOR_RGB2HSV)[..., 1] > 25
@@ -71,7 +71,7 @@ def test_green_pen_is_avoided_and_the_section_inside_it_covered(tile_px, least_c
         covered[y : y + tile_px, x : x + tile_px] = True
         worst = max(worst, pen[y : y + tile_px, x : x + tile_px].mean())
     assert worst <= 0.25
-    assert covered[section].mean() >= least_covered
+    assert covered[section].mean() >= 0.9
 
 
 def test_no_prostate_tile_is_taken_for_pen_or_blur():

@@ -161,15 +161,15 @@ def write_mirax(path, pixels, mpp, margin=0):
     links = struct.pack("<7i", 15, 15, 19, 0, 27, down * across, 0)
     (folder / "Index.dat").write_bytes(b"01.02id" + links + records)
     sections = {
-        "GENERAL": f"SLIDE_ID=id SLIDE_VERSION=01.03 SLIDE_NAME={PATIENT} OBJECTIVE_MAGNIFICATION=20 "
-        f"IMAGENUMBER_X={across + margin} IMAGENUMBER_Y={down + margin}",
+        "GENERAL": f"SLIDE_ID=id SLIDE_VERSION=01.03 SLIDE_NAME={PATIENT} "
+        f"OBJECTIVE_MAGNIFICATION=20 IMAGENUMBER_X={across + margin} IMAGENUMBER_Y={down + margin}",
         "HIERARCHICAL": "INDEXFILE=Index.dat HIER_COUNT=1 NONHIER_COUNT=1 HIER_0_COUNT=1 "
         "HIER_0_NAME=Slide~zoom~level HIER_0_VAL_0_SECTION=LEVEL "
         "NONHIER_0_NAME=Other NONHIER_0_COUNT=1 NONHIER_0_VAL_0=Other",
         "DATAFILE": "FILE_COUNT=1 FILE_0=Data0000.dat",
-        "LEVEL": f"MICROMETER_PER_PIXEL_X={mpp} MICROMETER_PER_PIXEL_Y={mpp} OVERLAP_X=0 OVERLAP_Y=0 "
-        "IMAGE_FORMAT=JPEG IMAGE_FILL_COLOR_BGR=0 DIGITIZER_WIDTH=256 DIGITIZER_HEIGHT=256 "
-        "IMAGE_CONCAT_FACTOR=0",
+        "LEVEL": f"MICROMETER_PER_PIXEL_X={mpp} MICROMETER_PER_PIXEL_Y={mpp} "
+        "OVERLAP_X=0 OVERLAP_Y=0 IMAGE_FORMAT=JPEG IMAGE_FILL_COLOR_BGR=0 "
+        "DIGITIZER_WIDTH=256 DIGITIZER_HEIGHT=256 IMAGE_CONCAT_FACTOR=0",
     }
     text = "".join(f"[{name}] {keys} " for name, keys in sections.items())
     (folder / "Slidedat.ini").write_text(text.replace(" ", "\n").replace("~", " "))

@@ -21,7 +21,8 @@ def open_image(path: Path) -> Scan:
         with blaming_the_file():
             return decode_image(path)
 
-    scale = from_resolution(*map(float, info.get("dpi", (0, 0))), unit_um=25_400)
+    x, y = info.get("dpi", (0, 0))
+    scale = from_resolution(float(x), float(y), unit_um=25_400)
     profile = info.get("icc_profile")
     return Scan(*size, [ImageLevel(*size, decode)], scanner, scale, icc_profile=lambda: profile)
 

@@ -4,13 +4,17 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import cycle
 
 import numpy as np
 import simplejpeg
 
 START, END = b"\xff\xd8", b"\xff\xd9"
 BASELINE_FRAME, RESTART_INTERVAL, SCAN = 0xC0, 0xDD, 0xDA
+MAX_ROWS = 65_500
 RESTARTS = [bytes([0xFF, 0xD0 + number]) for number in range(8)]
+
+Stream = bytes | memoryview
 
 
 class UnexpectedSizeError(ValueError):
@@ -26,31 +30,26 @@ class JpegTiles:
     rgb: bool
     """Whether the container says that the channels are stored as RGB, rather than YCbCr."""
 
-    def decode(self, streams: Sequence[bytes], shrink: int) -> np.ndarray:
+    def decode(self, streams: Sequence[Stream], shrink: int) -> np.ndarray:
         """Tiles one below another, uint8 (n * height / shrink, width / shrink, 3).
 
         Raises ValueError if any is corrupt. Tiles that were encoded alike are joined into one
         tall JPEG, with restart markers between them, so that the interpreter's lock is taken
         once a column rather than once a tile.
         """
-        header = _header(self, streams[0][: _scan_start(streams[0])])
-        if len(streams) == 1:
-            return self._decode(header.alone + streams[0][len(header.stored) :], 1, shrink)
+        header = _header(self, _stored_header(streams[0]))
+        count, height, width = len(streams), self.height // shrink, self.width // shrink
         # Full-size decoding interpolates subsampled colour, and would do so across the joins.
-        if header.joined and (shrink > 1 or not header.subsampled_rows):
-            rows = self.height * len(streams)
-            alike = all(s.startswith(header.stored) and s.endswith(END) for s in streams)
-            if alike and rows < 65500:
-                pieces = [header.joined[0], struct.pack(">H", rows), header.joined[1]]
-                for number, stream in enumerate(streams):
-                    pieces += stream[len(header.stored) : -2], RESTARTS[number % 8]
-                pieces[-1] = END
-                return self._decode(b"".join(pieces), len(streams), shrink)
-        return np.concatenate([self.decode([stream], shrink) for stream in streams])
-
-    def _decode(self, jpeg: bytes, count: int, shrink: int) -> np.ndarray:
-        height, width = count * self.height // shrink, self.width // shrink
-        return simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width)
+        joinable = count > 1 and (shrink > 1 or not header.subsampled_rows)
+        if joinable and (joined := header.join(streams, count * self.height)):
+            return simplejpeg.decode_jpeg(joined, min_height=count * height, min_width=width)
+        pixels = np.empty((count, height, width, 3), np.uint8)
+        for stream, tile in zip(streams, pixels, strict=True):
+            if bytes(stream[: len(header.stored)]) != header.stored:
+                header = _header(self, _stored_header(stream))
+            whole = header.alone + stream[len(header.stored) :]
+            simplejpeg.decode_jpeg(whole, min_height=height, min_width=width, buffer=tile)
+        return pixels.reshape(-1, width, 3)
 
 
 @dataclass(frozen=True)
@@ -62,15 +61,27 @@ class _Header:
     """One for a column of tiles, before and after its height; None if they cannot be joined."""
     subsampled_rows: bool
 
+    def join(self, streams: Sequence[Stream], rows: int) -> bytes | None:
+        if self.joined is None or rows > MAX_ROWS:
+            return None
+        pieces: list[Stream] = [self.joined[0], struct.pack(">H", rows), self.joined[1]]
+        start = len(self.stored)
+        for stream, restart in zip(streams, cycle(RESTARTS)):
+            if bytes(stream[:start]) != self.stored or stream[-2:] != END:
+                return None
+            pieces += stream[start:-2], restart
+        pieces[-1] = END
+        return b"".join(pieces)
 
-def _scan_start(stream: bytes) -> int:
-    """Where a stream's header ends and its compressed pixels begin."""
+
+def _stored_header(stream: Stream) -> bytes:
+    """All that comes before the compressed pixels."""
     position = 2
-    while stream.startswith(START) and position + 4 <= len(stream) and stream[position] == 0xFF:
+    while stream[:2] == START and position + 4 <= len(stream) and stream[position] == 0xFF:
         marker = stream[position + 1]
         position += 1 if marker == 0xFF else 2 + (stream[position + 2] << 8) + stream[position + 3]
         if marker == SCAN:
-            return position
+            return bytes(stream[:position])
     raise ValueError("not a JPEG stream")
 
 

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice, product
 from threading import Lock
 from typing import BinaryIO
 
 import numpy as np
 
 from histo_platform.slides.damage import incomplete
-from histo_platform.slides.levels import BACKGROUND, Box, Level, enclosing
+from histo_platform.slides.levels import BACKGROUND, CHUNK_PX, WIDE_STRIP_PX, Box, Level, enclosing
 
 SHARED_BYTES = 96 * 2**20
 MAX_GAP_BYTES = 2**15
@@ -32,11 +33,9 @@ class StoredTiles:
     """In bytes, (pieces, rows, columns): a tile is in several pieces if, say, each colour is."""
     counts: np.ndarray
     """Likewise; 0 for a tile that was never scanned."""
-    decode: Callable[[Place, list[list[bytes]], int], np.ndarray]
+    decode: Callable[[Place, list[list[memoryview]], int], np.ndarray]
     """From the first place of a column, its tiles' pieces and a shrink, to the tiles one below
     another as uint8 RGB. Raises ValueError or RuntimeError if any is corrupt."""
-    joins_from: int | None
-    """The least shrink at which a column is decoded in one call; None for never."""
     max_shrink: int = 1
     """The greatest power of two by which the decoder itself can reduce a tile."""
 
@@ -52,6 +51,7 @@ class StoredLevel(Level):
         super().__init__(width, height, (downsample[0] * shrink, downsample[1] * shrink), tile)
         self._file, self._tiles, self._shrink = file, tiles, shrink
         self.halves_cheaply = tiles.max_shrink > shrink
+        self.chunk_px = min(CHUNK_PX, 4 * CHUNK_PX // shrink)  # bounds the compressed bytes too
         self._shared: dict[Place, np.ndarray] = {}
         self._lock = Lock()
         self._shrunk: dict[int, StoredLevel] = {}
@@ -64,73 +64,93 @@ class StoredLevel(Level):
         return self._shrunk.setdefault(shrink, level).reduced(factor // shrink)
 
     def paint(self, pixels: np.ndarray, box: Box, parts: list[Box]) -> list[Box]:
+        if self.tile[0] <= WIDE_STRIP_PX:
+            return self._paint(pixels, box, parts)
+        corrupt = []
+        for band in enclosing(parts).pieces(*self.chunk):  # a few strips at a time
+            if within := [common for part in parts if (common := part & band)]:
+                corrupt += self._paint(pixels, box, within)
+        return corrupt
+
+    def _paint(self, pixels: np.ndarray, box: Box, parts: list[Box]) -> list[Box]:
         width, height = self.tile
-        places = {
-            (column, row)
-            for part in parts
-            for column in range(part.left // width, (part.right - 1) // width + 1)
-            for row in range(part.top // height, (part.bottom - 1) // height + 1)
-        }
+        places: set[Place] = set()
+        for left, top, right, bottom in parts:
+            columns = range(left // width, (right - 1) // width + 1)
+            places.update(product(columns, range(top // height, (bottom - 1) // height + 1)))
         shown, wanted = box & self.extent, enclosing(parts)
         # Columns and rows whose tiles the reads next to this one will want too.
         edge_columns = {x // width for x in wanted[::2] if x % width and x != self.extent.right}
         edge_rows = {y // height for y in wanted[1::2] if y % height and y != self.extent.bottom}
 
-        def paste(place: Place, count: int, tiles: np.ndarray | None) -> Box:
+        def area_of(place: Place, count: int) -> Box:
             left, top = place[0] * width, place[1] * height
-            area = Box(left, top, left + width, top + count * height)
-            part = area & shown
-            pixels[part.inside(box)] = BACKGROUND if tiles is None else tiles[part.inside(area)]
-            return part
+            return Box(left, top, left + width, top + count * height)
 
-        for place in self._shared.keys() & places:
-            is_corner = place[0] in edge_columns and place[1] in edge_rows
-            with self._lock:
-                tile = self._shared.get(place) if is_corner else self._shared.pop(place, None)
-            if tile is not None:
-                paste(place, 1, tile)
-                places.remove(place)
+        canvas, (x0, y0, x1, y1) = pixels[shown.inside(box)], shown
 
-        stored, corrupt = self._fetch(places), []
+        def paste(place: Place, tiles: np.ndarray) -> None:
+            # In plain numbers, because this runs for most tiles with the interpreter's lock held.
+            x, y = place[0] * width - x0, place[1] * height - y0
+            left, top = (x if x > 0 else 0), (y if y > 0 else 0)
+            piece = tiles[top - y : y1 - y0 - y, left - x : x1 - x0 - x]
+            canvas[top : top + len(piece), left : x + width] = piece
+
+        for place, tile in self._take_shared(places, set(product(edge_columns, edge_rows))):
+            paste(place, tile)
+            places.remove(place)
+        stored, corrupt, to_share = self._fetch(places), [], {}
         for place in places - stored.keys():
-            paste(place, 1, None)
+            pixels[(area_of(place, 1) & shown).inside(box)] = BACKGROUND
         for (column, first), count, tiles in self._decode(stored):
-            area = paste((column, first), count, tiles)
             if tiles is None:
-                corrupt.append(area)
+                corrupt.append(area_of((column, first), count) & shown)
+                pixels[corrupt[-1].inside(box)] = BACKGROUND
                 continue
-            for row in range(first, first + count):
-                if column in edge_columns or row in edge_rows:
-                    tile = tiles[(row - first) * height : (row - first + 1) * height]
-                    self._share((column, row), tile.copy() if count > 1 else tile)
+            paste((column, first), tiles)
+            whole_run = column in edge_columns
+            rows = range(first, first + count)
+            for row in rows if whole_run else edge_rows.intersection(rows):
+                tile = tiles[(row - first) * height : (row - first + 1) * height]
+                to_share[column, row] = tile if whole_run else tile.copy()
+        self._share(to_share)
         return corrupt
 
-    def _share(self, place: Place, tile: np.ndarray) -> None:
+    def _take_shared(
+        self, places: set[Place], corners: set[Place]
+    ) -> list[tuple[Place, np.ndarray]]:
+        """A tile on an edge is wanted by two reads, and one on a corner by four."""
         with self._lock:
-            self._shared[place] = tile
-            while len(self._shared) * tile.nbytes > SHARED_BYTES:
-                del self._shared[next(iter(self._shared))]
+            return [
+                (place, self._shared[place] if place in corners else self._shared.pop(place))
+                for place in self._shared.keys() & places
+            ]
 
-    def _fetch(self, places: set[Place]) -> dict[Place, list[bytes]]:
+    def _share(self, tiles: dict[Place, np.ndarray]) -> None:
+        with self._lock:
+            self._shared.update(tiles)
+            surplus = len(self._shared) - SHARED_BYTES // (3 * self.tile[0] * self.tile[1])
+            for oldest in list(islice(self._shared, max(0, surplus))):
+                del self._shared[oldest]
+
+    def _fetch(self, places: set[Place]) -> dict[Place, list[memoryview]]:
         """The bytes of each tile that the file has, in its pieces."""
-        listed = list(places)
-        columns, rows = np.array(listed, int).reshape(-1, 2).T
-        offsets, counts = (
-            self._tiles.offsets[:, rows, columns],
-            self._tiles.counts[:, rows, columns],
-        )
-        stored: dict[Place, list[bytes]] = defaultdict(list)
-        present = counts.all(axis=0).tolist()
-        for starts, lengths in zip(offsets.tolist(), counts.tolist(), strict=True):
-            tiles = zip(starts, lengths, listed, present, strict=True)
+        stored: dict[Place, list[memoryview]] = defaultdict(list)
+        columns, rows = np.array(list(places), int).reshape(-1, 2).T
+        present = self._tiles.counts[:, rows, columns].all(axis=0)
+        columns, rows = columns[present], rows[present]
+        listed = list(zip(columns.tolist(), rows.tolist(), strict=True))
+        offsets = self._tiles.offsets[:, rows, columns]
+        limits = offsets + self._tiles.counts[:, rows, columns]
+        for starts, ends in zip(offsets.tolist(), limits.tolist(), strict=True):
             batches: list[list[tuple[int, int, Place]]] = []
-            for start, length, place, _ in sorted(tile for tile in tiles if tile[3]):
-                if not batches or start - batches[-1][-1][1] > MAX_GAP_BYTES:
+            for piece in sorted(zip(starts, ends, listed, strict=True)):
+                if not (batches and 0 <= piece[0] - batches[-1][-1][1] <= MAX_GAP_BYTES):
                     batches.append([])
-                batches[-1].append((start, start + length, place))
+                batches[-1].append(piece)
             for batch in batches:
-                first, last = batch[0][0], max(end for _, end, _ in batch)
-                data = os.pread(self._file.fileno(), last - first, first)
+                first, last = batch[0][0], batch[-1][1]
+                data = memoryview(os.pread(self._file.fileno(), last - first, first))
                 if len(data) < last - first:
                     raise incomplete("it became shorter while it was being read")
                 for start, end, place in batch:
@@ -138,13 +158,12 @@ class StoredLevel(Level):
         return stored
 
     def _decode(
-        self, stored: dict[Place, list[bytes]]
+        self, stored: dict[Place, list[memoryview]]
     ) -> Iterator[tuple[Place, int, np.ndarray | None]]:
         """Runs of tiles down a column: the first, how many, and pixels or None if corrupt."""
         runs: list[list[Place]] = []
-        joins = self._tiles.joins_from is not None and self._shrink >= self._tiles.joins_from
         for column, row in sorted(stored):
-            if not (joins and runs and runs[-1][-1] == (column, row - 1)):
+            if not (runs and runs[-1][-1] == (column, row - 1)):
                 runs.append([])
             runs[-1].append((column, row))
         while runs:

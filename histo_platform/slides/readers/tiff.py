@@ -26,7 +26,7 @@ from histo_platform.slides.slide import Scan
 logging.getLogger("tifffile").disabled = True
 
 MAX_PAGES = 1024
-RESOLUTION_UNITS_UM = {2: 25_400, 3: 10_000, 4: 1000, 5: 1}
+RESOLUTION_UNITS_UM: dict[int, float] = {2: 25_400, 3: 10_000, 4: 1000, 5: 1}
 LENGTH_UNITS_UM = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
 NOT_THE_SCAN = re.compile(r"(?im)(^|<ImageType>)(label|macro|overview|thumbnail)\b")
 

@@ -51,22 +51,23 @@ def _any_tiles(planes: Sequence[Any]) -> StoredTiles:
     page = planes[0].keyframe
     width, height = stored_tile(page)
     across, down = -(-page.imagewidth // width), -(-page.imagelength // height)
+    shape = len(planes) * page.shaped[0], down, across
     offsets, counts = (
-        np.array([getattr(plane, table) for plane in planes], np.int64).reshape(-1, down, across)
+        np.array([getattr(plane, table) for plane in planes], np.int64).reshape(shape)
         for table in ("dataoffsets", "databytecounts")
     )
-    counts[offsets == 0] = 0
     if counts.max() > 2**20 + 32 * width * height:
         raise incomplete("its table of tiles is impossible")
-    tables = [plane.jpegtables for plane in planes] * (len(offsets) // len(planes))
+    counts[offsets == 0] = 0
+    tables = [plane.jpegtables for plane in planes] * page.shaped[0]
     decode_segment = page.decode  # tifffile builds this on first use, which threads must not race
 
-    def decode(first: Place, tiles: list[list[bytes]], shrink: int) -> np.ndarray:
+    def decode(first: Place, tiles: list[list[memoryview]], shrink: int) -> np.ndarray:
         pixels = np.full((len(tiles) * height, width, 3), BACKGROUND, np.uint8)
         for number, pieces in enumerate(tiles):
             index = (first[1] + number) * across + first[0]
             samples = [
-                decode_segment(piece, index, jpegtables=table)[0][0]
+                decode_segment(bytes(piece), index, jpegtables=table)[0][0]
                 for piece, table in zip(pieces, tables, strict=True)
             ]
             tile = as_rgb(np.concatenate(samples, axis=-1), page)
@@ -74,7 +75,7 @@ def _any_tiles(planes: Sequence[Any]) -> StoredTiles:
         return average_down(pixels, shrink)
 
     size = page.imagewidth, page.imagelength
-    return StoredTiles(*size, (width, height), offsets, counts, decode, joins_from=1)
+    return StoredTiles(*size, (width, height), offsets, counts, decode)
 
 
 def _raw_rows(tiles: StoredTiles, page: Any) -> StoredTiles:
@@ -85,7 +86,7 @@ def _raw_rows(tiles: StoredTiles, page: Any) -> StoredTiles:
     offsets = tiles.offsets[:, :1] + rows * row_bytes
     counts = np.minimum(RAW_STRIP_ROWS, tiles.height - rows) * row_bytes
 
-    def decode(first: Place, strips: list[list[bytes]], shrink: int) -> np.ndarray:
+    def decode(first: Place, strips: list[list[memoryview]], shrink: int) -> np.ndarray:
         planes = [np.frombuffer(b"".join(plane), dtype) for plane in zip(*strips, strict=True)]
         return as_rgb(
             np.dstack([plane.reshape(-1, tiles.width, samples) for plane in planes]), page
@@ -100,7 +101,7 @@ def _jpeg_tiles(tiles: StoredTiles, page: Any) -> StoredTiles:
     tables = (page.jpegtables or b"")[2:].rstrip(b"\0").removesuffix(b"\xff\xd9")
     jpeg = JpegTiles(*tiles.tile, tables, rgb=page.photometric == PHOTOMETRIC.RGB)
 
-    def decode(first: Place, column: list[list[bytes]], shrink: int) -> np.ndarray:
+    def decode(first: Place, column: list[list[memoryview]], shrink: int) -> np.ndarray:
         try:
             return jpeg.decode([pieces[0] for pieces in column], shrink)
         except UnexpectedSizeError as error:
@@ -111,18 +112,19 @@ def _jpeg_tiles(tiles: StoredTiles, page: Any) -> StoredTiles:
                 raise
             return tiles.decode(first, column, shrink)
 
-    subsampled = not jpeg.rgb and (page.subsampling or (2, 2))[1] > 1
-    return replace(tiles, decode=decode, max_shrink=8, joins_from=2 if subsampled else 1)
+    return replace(tiles, decode=decode, max_shrink=8)
 
 
 def _jpeg2000_tiles(tiles: StoredTiles, page: Any) -> StoredTiles:
     is_ycbcr = page.compression == COMPRESSION.APERIO_JP2000_YCBC
 
-    def decode(first: Place, column: list[list[bytes]], shrink: int) -> np.ndarray:
-        pixels = decode_jpeg2000(column[0][0], tiles.tile, shrink)
+    def decode(first: Place, column: list[list[memoryview]], shrink: int) -> np.ndarray:
+        pixels = np.vstack(
+            [decode_jpeg2000(bytes(pieces[0]), tiles.tile, shrink) for pieces in column]
+        )
         return _ycbcr_to_rgb(pixels) if is_ycbcr else pixels
 
-    return replace(tiles, decode=decode, max_shrink=8, joins_from=None)
+    return replace(tiles, decode=decode, max_shrink=8)
 
 
 def as_rgb(samples: np.ndarray, page: Any) -> np.ndarray:

@@ -82,11 +82,13 @@ def _tiff_tiles(file: BinaryIO, is_ndpi: bool) -> StoredTiles:
     )
     jpeg, header = JpegTiles(page.tilewidth, page.tilelength, b"", rgb=False), page.jpegheader
 
-    def decode(first: Place, column: list[list[bytes]], shrink: int) -> np.ndarray:
-        return jpeg.decode([header + strip[:-2] + END for tile in column for strip in tile], shrink)
+    def decode(first: Place, column: list[list[memoryview]], shrink: int) -> np.ndarray:
+        return jpeg.decode(
+            [b"".join((header, strip[:-2], END)) for tile in column for strip in tile], shrink
+        )
 
     size, tile = (page.imagewidth, page.imagelength), (jpeg.width, jpeg.height * NDPI_STRIPS)
-    return StoredTiles(*size, tile, offsets, counts, decode, max_shrink=8, joins_from=1)
+    return StoredTiles(*size, tile, offsets, counts, decode, max_shrink=8)
 
 
 def _dicom_level_file(path: Path, instance: str) -> Path:
@@ -116,8 +118,9 @@ def _dicom_tiles(file: BinaryIO, properties: Mapping[str, str], level: Level) ->
     offsets, counts = np.array(items[1:]).T.reshape(2, *shape)  # the first item is an index
     jpeg = JpegTiles(width, height, b"", properties["dicom.PhotometricInterpretation"] == "RGB")
 
-    def decode(first: Place, column: list[list[bytes]], shrink: int) -> np.ndarray:
-        return jpeg.decode([pieces[0].rstrip(b"\0") for pieces in column], shrink)
+    def decode(first: Place, column: list[list[memoryview]], shrink: int) -> np.ndarray:
+        # A frame of odd length is padded with a zero.
+        return jpeg.decode([frame if frame[-1] else frame[:-1] for (frame,) in column], shrink)
 
     size = level.extent.width, level.extent.height
-    return StoredTiles(*size, level.tile, offsets, counts, decode, max_shrink=8, joins_from=2)
+    return StoredTiles(*size, level.tile, offsets, counts, decode, max_shrink=8)
