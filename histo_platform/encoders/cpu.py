@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -21,6 +22,7 @@ BATCH_SIZE = 4
 
 def cpu_variants(network: Any, height: int, width: int, half: bool) -> Iterator[Variant]:
     """In bfloat16 only the products are rounded; sums and norms stay in float32."""
+    _keep_freed_memory()
     batch_size = scale_batch(BATCH_SIZE, height, width)
 
     def variant(description: str, build: Callable[[], Model]) -> Variant:
@@ -56,3 +58,11 @@ def _packed(network: Any, dtype: torch.dtype) -> Model:
             return from_pixels(packed, torch.float32)(pixels, affine)
 
     return model
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each layer's output back to the system, only to fault it in again.
+
+    It reuses blocks up to the size of the largest that it has seen freed, within 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)

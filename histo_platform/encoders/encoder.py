@@ -1,7 +1,9 @@
 """A loaded encoder."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +11,18 @@ import torch
 from histo_platform.encoders.cpu import cpu_variants
 from histo_platform.encoders.cuda_ring import SLOTS
 from histo_platform.encoders.devices import choose_device
-from histo_platform.encoders.engine import Engine, Tiles, eager_forward, from_pixels, one_by_one
+from histo_platform.encoders.engine import (
+    Engine,
+    Tiles,
+    eager_forward,
+    from_pixels,
+    one_by_one,
+    single_core_threads,
+)
 from histo_platform.encoders.gpu import apple_variants, cuda_variants, repays_compiling
 from histo_platform.encoders.network import fit_to_tiles, load_network
 from histo_platform.encoders.normalization import Normalization, NormalizeSetting, parse_normalize
-from histo_platform.encoders.probe import first_faithful, probe_tiles
+from histo_platform.encoders.probe import Variant, first_faithful, probe_tiles
 from histo_platform.encoders.weights import hash_weights, locate_weights
 from histo_platform.errors import EncoderError
 from histo_platform.machine import cpu_count
@@ -98,11 +107,14 @@ class Encoder:
         return self._engines[height, width, compiled]
 
     def _build_engine(self, height: int, width: int, compiled: bool) -> Engine:
+        lanes = {"cpu": cpu_count(), "mps": 1}.get(self.device, SLOTS)
+        threads = single_core_threads(lanes)
         probe = probe_tiles(height, width, self.normalization)
         try:
             network = fit_to_tiles(self.network, height, width)
             exact = eager_forward(from_pixels(network, torch.float32), "cpu", batch_size=1)
-            expected = np.concatenate([exact([tile]) for tile in one_by_one([probe])])
+            batches = ([tile] for tile in one_by_one([probe]))
+            expected = np.concatenate(list(threads.map(exact, batches)))
         except (AssertionError, RuntimeError, ValueError) as error:
             raise EncoderError(
                 f"{self.name} cannot embed tiles of {width} x {height} pixels: {error}. Set `size` "
@@ -113,16 +125,18 @@ class Encoder:
                 f"The weights in {self.weights} give values that are not finite. Set `weights =` "
                 "to a sound checkpoint."
             )
+        variants = self._variants(network, height, width, compiled)
+        # On one of the engine's own threads, since oneDNN lays weights out for a thread count.
+        chosen = threads.submit(first_faithful, variants, probe, expected).result()
+        if chosen is None:
+            log.warning("Falling back on the plain model, on the CPU")
+            chosen = "plain, on the CPU", exact, 1
+        return Engine(*chosen, exact, threads, lanes)
+
+    def _variants(self, network: Any, height: int, width: int, compiled: bool) -> Iterator[Variant]:
         half = self.precision == "auto"
         if self.device == "cpu":
-            variants, lanes = cpu_variants(network, height, width, half), cpu_count()
-        elif self.device == "mps":
-            variants, lanes = apple_variants(network, height, width, half), 1
-        else:
-            variants = cuda_variants(network, self.device, height, width, half, compiled)
-            lanes = SLOTS
-        if chosen := first_faithful(variants, probe, expected):
-            description, forward, batch_size = chosen
-            return Engine(description, forward, exact, batch_size, lanes)
-        log.warning("Falling back on the plain model, on the CPU")
-        return Engine("plain, on the CPU", exact, exact, 1, cpu_count())
+            return cpu_variants(network, height, width, half)
+        if self.device == "mps":
+            return apple_variants(network, height, width, half)
+        return cuda_variants(network, self.device, height, width, half, compiled)

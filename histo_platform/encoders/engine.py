@@ -77,32 +77,30 @@ def one_by_one(batch: Batch) -> list[Tiles]:
     return [Tiles(tile[None], tiles.affine) for tiles in batch for tile in tiles.pixels]
 
 
+@dataclass(eq=False)
 class Engine:
     """Runs batches on `lanes` threads: a core each on a CPU, an upload buffer each on a GPU."""
 
-    def __init__(
-        self, description: str, forward: Forward, exact: Forward, batch_size: int, lanes: int
-    ) -> None:
-        """`exact` is the plain network in float32, for one tile at a time."""
-        self.description = description
-        self.batch_size = batch_size
-        self.lanes = lanes
-        self._forward = forward
-        self._exact = exact
-        self._threads = single_core_threads(lanes)
+    description: str
+    forward: Forward
+    batch_size: int
+    exact: Forward
+    """The plain network in float32, for one tile at a time."""
+    threads: ThreadPoolExecutor
+    lanes: int
 
     def submit(self, batch: Batch) -> Future[np.ndarray]:
         """Embed at most `batch_size` tiles as float32 (n, dim)."""
-        return self._threads.submit(self._embed, batch)
+        return self.threads.submit(self._embed, batch)
 
     def _embed(self, batch: Batch) -> np.ndarray:
-        embeddings = self._forward(batch)
+        embeddings = self.forward(batch)
         overflowed = np.flatnonzero(~np.isfinite(embeddings).all(axis=1))
         if len(overflowed):
             log.info("%d tiles overflowed, and are embedded again in float32", len(overflowed))
             tiles = one_by_one(batch)
             for row in overflowed:
-                embeddings[row] = self._exact([tiles[row]])[0]
+                embeddings[row] = self.exact([tiles[row]])[0]
         return embeddings
 
 

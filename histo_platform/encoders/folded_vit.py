@@ -29,7 +29,7 @@ class FoldedVit:
     """Only the blocks' products are in `dtype`. The patches are embedded in float32."""
 
     def __init__(self, network: Any, dtype: torch.dtype) -> None:
-        self._network = network
+        self._network, self._dtype = network, dtype
         self._blocks = [_FoldedBlock(block, dtype) for block in network.blocks]
         self._class_token_only = network.global_pool == "token" and network.attn_pool is None
 
@@ -37,13 +37,13 @@ class FoldedVit:
         network = self._network
         x = network.norm_pre(network._pos_embed(network.patch_embed(images)))
         for block in self._blocks:
-            qkv = block.qkv(standardize(x, block.eps))
+            qkv = block.qkv(standardize(x, self._dtype, block.eps))
             queries, keys, values = qkv.unflatten(2, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
             if self._class_token_only and block is self._blocks[-1]:
-                x, queries = x[:, :1], queries[:, :, :1]
+                x, queries = x[:, :1].clone(), queries[:, :, :1]
             attended = functional.scaled_dot_product_attention(queries, keys, values)
-            x = x + block.project(attended.transpose(1, 2).flatten(2))
-            x = x + block.narrow(block.widen(standardize(x, block.eps)))
+            x += block.project(attended.transpose(1, 2).flatten(2))
+            x += block.narrow(block.widen(standardize(x, self._dtype, block.eps)))
         return network.forward_head(network.norm(x))
 
 

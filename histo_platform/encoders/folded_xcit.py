@@ -29,15 +29,18 @@ LEAST_LENGTH = 1e-12
 
 def cross_covariance(qkv: Tensor, temperature: Tensor) -> Tensor:
     """Attention between channels: (n, tokens, 3 * dim) and (heads,) -> (n, tokens, dim)."""
-    queries, keys, values = qkv.unflatten(2, (3, len(temperature), -1)).permute(2, 0, 3, 1, 4)
-    scores = _unit_columns(queries).mT @ _unit_columns(keys)
-    weights = (scores * temperature[:, None, None]).softmax(-1)
-    return (values @ weights.to(qkv.dtype).mT).transpose(1, 2).flatten(2)
-
-
-def _unit_columns(matrices: Tensor) -> Tensor:
-    lengths = matrices.float().square().sum(-2, keepdim=True).sqrt()
-    return (matrices / lengths.clamp_min(LEAST_LENGTH)).to(matrices.dtype)
+    by_head = qkv.unflatten(2, (3, len(temperature), -1)).permute(2, 0, 3, 1, 4).contiguous()
+    queries, keys, values = by_head
+    # Dividing the small product by the lengths spares a pass over all the queries and keys.
+    lengths = torch.linalg.vector_norm(
+        qkv[..., : 2 * qkv.shape[2] // 3], dim=1, dtype=torch.float32
+    )
+    of_queries, of_keys = (
+        lengths.clamp_min(LEAST_LENGTH).view(len(qkv), 2, len(temperature), -1).unbind(1)
+    )
+    scores = (queries.mT @ keys) * (temperature[:, None] / of_queries)[..., None]
+    weights = scores.div_(of_keys[..., None, :]).softmax(-1).to(qkv.dtype)
+    return (values @ weights.mT).transpose(1, 2).flatten(2)
 
 
 @dataclass(frozen=True)
@@ -108,8 +111,6 @@ class FoldedXcit(nn.Module):
 
 
 class Norm(nn.Module):
-    """A layer norm in the precision of the running sum."""
-
     weight: Tensor
     bias: Tensor
 
@@ -136,22 +137,25 @@ class Block(nn.Module):
         self.register_buffer("temperature", block.attn.temperature.flatten())
         self.project = recipe.linear(*scaled(block.attn.proj, block.gamma1), dtype)
         # These shifts cannot be folded: the convolutions pad with zeros after them.
-        self.local_norm = Norm(block.norm3, recipe.sum_dtype)
+        self.local_norm = Norm(block.norm3, dtype)
         scale, shift = batch_norm_affine(local.bn)
-        self.register_buffer("local_scale", scale[:, None, None])
-        self.register_buffer("local_shift", shift[:, None, None])
+        self.register_buffer("local_scale", scale[:, None, None].to(dtype))
+        self.register_buffer("local_shift", shift[:, None, None].to(dtype))
         self.local_in = recipe.convolution(local.conv1.weight, local.conv1.bias, dtype, gelu=True)
         self.local_out = recipe.convolution(*scaled(local.conv2, block.gamma3), dtype)
         self.widen = recipe.linear(*after_norm(block.norm2, block.mlp.fc1), dtype, gelu=True)
         self.narrow = recipe.linear(*scaled(block.mlp.fc2, block.gamma2), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(standardize(x, self.eps)).flatten(1, 2)
-        x = x + self.project(self.recipe.attention(qkv, self.temperature)).view(x.shape)
-        local = self.local_in(self.local_norm(x).permute(0, 3, 1, 2))
+        """Adds to `x` in place."""
+        dtype = self.recipe.dtype
+        qkv = self.qkv(standardize(x, dtype, self.eps)).flatten(1, 2)
+        x += self.project(self.recipe.attention(qkv, self.temperature)).view(x.shape)
+        local = self.local_in(self.local_norm(x.to(dtype)).permute(0, 3, 1, 2))
         local = self.local_out(torch.addcmul(self.local_shift, local, self.local_scale))
-        x = x + local.permute(0, 2, 3, 1)
-        return x + self.narrow(self.widen(standardize(x, self.eps)))
+        x += local.permute(0, 2, 3, 1)
+        x += self.narrow(self.widen(standardize(x, dtype, self.eps)))
+        return x
 
 
 class ClassBlock(nn.Module):

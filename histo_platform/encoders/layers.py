@@ -65,23 +65,23 @@ class Convolution(Layer):
 
 
 class PackedConvolution(Convolution):
-    """As `PackedLinear` is to `Linear`."""
+    """As `PackedLinear` is to `Linear`. The first call packs, to suit its input."""
 
-    def arrange(self, weight: Tensor) -> Tensor:
-        weight = super().arrange(weight)
-        self.geometry = ([1, 1], [self.stride] * 2, [1, 1], self.groups)
-        usual_input = [4, weight.shape[1] * self.groups, 28, 28]
-        return torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, usual_input)
+    packed: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
+        geometry = ([1, 1], [self.stride] * 2, [1, 1], self.groups)
+        if self.packed is None:
+            pack = torch.ops.mkldnn._reorder_convolution_weight
+            self.packed = pack(self.weight, *geometry, x.shape)
         return torch.ops.mkldnn._convolution_pointwise(
-            x.to(self.bias.dtype), self.weight, self.bias, *self.geometry, *self.post_op()
+            x.to(self.bias.dtype), self.packed, self.bias, *geometry, *self.post_op()
         )
 
 
-def standardize(x: Tensor, eps: float) -> Tensor:
+def standardize(x: Tensor, dtype: torch.dtype, eps: float) -> Tensor:
     """A layer norm whose scale and shift have been folded into the next layer."""
-    return functional.layer_norm(x, x.shape[-1:], eps=eps)
+    return functional.layer_norm(x.to(dtype), x.shape[-1:], eps=eps)
 
 
 def batch_norm_affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:

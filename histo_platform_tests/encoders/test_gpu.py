@@ -1,0 +1,141 @@
+"""Without a GPU, these check the Python around CUDA's streams, which are stood in for."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import torch
+
+from histo_platform.encoders import cuda_ring, gpu, load_encoder
+from histo_platform.encoders.cuda_ring import InPieces, Ring
+from histo_platform.encoders.engine import Tiles
+from histo_platform.encoders.probe import cosines
+from histo_platform_tests.encoders.conftest import SMALL_XCIT, plain_embeddings, tiles_of
+from histo_platform_tests.tiny_encoder import NAME
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture
+def stand_in_cuda(monkeypatch):
+    """CUDA's calls do nothing, and a graph's replay recomputes into its captured output."""
+    for name in ("Stream", "Event", "synchronize", "empty_cache"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    for name in ("stream", "device", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (6 << 20, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", MagicMock)
+    monkeypatch.setattr(cuda_ring, "_pinned_like", torch.zeros_like)
+
+    class Replaying(Ring):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            if self._graph:
+                self._graph.replay = lambda: self._embeddings.copy_(
+                    self._model(self._pixels, self._affine)
+                )
+
+    monkeypatch.setattr(gpu, "Ring", Replaying)
+    return Replaying
+
+
+def brightness(pixels, affine):
+    return pixels.float().mean(dim=(1, 2)) * affine[:, 0]
+
+
+@pytest.mark.parametrize("graph", [True, False])
+def test_threads_sharing_the_ring_each_get_their_own_tiles_back(graph, stand_in_cuda):
+    ring = stand_in_cuda(brightness, "cpu", (4, 8, 8), graph)
+
+    def embed(level):
+        pixels = np.full((1 + level % 4, 8, 8, 3), level, np.uint8)
+        return ring([Tiles(pixels, np.full((2, 3), level, np.float32))])
+
+    with ThreadPoolExecutor(cuda_ring.SLOTS) as threads:
+        for level, found in enumerate(list(threads.map(embed, range(200)))):
+            assert found.tolist() == [[level**2] * 3] * (1 + level % 4)
+
+
+def test_running_out_of_memory_halves_the_pieces(stand_in_cuda, caplog):
+    def cramped(pixels, affine, room=3):
+        if len(pixels) > room:
+            raise torch.OutOfMemoryError
+        return brightness(pixels, affine)
+
+    pixels, affine = torch.from_numpy(tiles_of(8, 32)), torch.ones(8, 2, 3)
+    model = InPieces(cramped, 8)
+    assert torch.equal(model(pixels, affine), brightness(pixels, affine))
+    assert model.piece_size == 2 and "ran out of memory" in caplog.text
+    with pytest.raises(torch.OutOfMemoryError):
+        InPieces(lambda *given: cramped(*given, room=0), 8)(pixels, affine)
+
+
+def test_the_batch_size_follows_free_memory_and_tile_size():
+    sizes = [gpu.fitting_batch_size(free, 224, 224) for free in (80 << 30, 3 << 30, 1000)]
+    assert sizes == [512, 128, 1]
+    assert gpu.fitting_batch_size(80 << 30, 448, 448) == 128
+
+
+def test_only_long_jobs_are_compiled():
+    assert gpu.repays_compiling(26_000_000, 224, 224, tiles=1_000_000)
+    assert not gpu.repays_compiling(26_000_000, 224, 224, tiles=5_000)
+
+
+@pytest.mark.parametrize("name", [SMALL_XCIT, NAME])
+def test_every_variant_but_tritons_traces_whole_and_matches_timm(
+    name, stand_in_cuda, weights_of, monkeypatch
+):
+    compile_ = torch.compile
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda f, **options: compile_(f, backend="eager", fullgraph=True, **options),
+    )
+    encoder, tiles = load_encoder(name, weights_of(name), device="cpu"), tiles_of(2, 64)
+    network = encoder.network
+    if name == NAME:
+        network.set_input_size((64, 64))
+    expected = plain_embeddings(network, tiles, encoder.normalization)
+    variants = gpu.cuda_variants(network, "cpu", 64, 64, half=True, compiled=True)
+    variants = [variant for variant in variants if "fused kernels" not in variant.description]
+    assert len(variants) == 4
+    for variant in variants:
+        forward, _ = variant.build()
+        found = forward([Tiles(tiles, encoder.normalization.affine())])
+        assert cosines(found, expected).min() > 0.9999, variant.description
+
+
+def test_an_old_gpu_runs_in_float32(stand_in_cuda, weights_of, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
+    network = load_encoder(NAME, weights_of(), device="cpu").network
+    variants = gpu.cuda_variants(network, "cpu", 160, 160, half=True, compiled=True)
+    assert [variant.description for variant in variants] == ["float32"]
+
+
+def test_the_kernels_match_torch_in_tritons_interpreter():
+    pytest.importorskip("triton")
+    # In a process of its own, since Triton reads this variable as it is imported.
+    command = [sys.executable, "-m", "histo_platform_tests.encoders.interpreted_kernels"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", [SMALL_XCIT, NAME])
+@pytest.mark.parametrize("expected_tiles", [0, 10**12])
+def test_a_real_gpu_runs_its_fastest_variant(name, expected_tiles, weights_of, caplog):
+    encoder, tiles = load_encoder(name, weights_of(name), device="cuda"), tiles_of(5, 160)
+    with caplog.at_level(logging.WARNING):
+        encoder.engine(160, 160, expected_tiles)
+    assert "Not using" not in caplog.text
+    expected = plain_embeddings(encoder.network, tiles, encoder.normalization)
+    assert cosines(encoder.embed(tiles), expected).min() >= 0.999

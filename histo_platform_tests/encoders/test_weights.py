@@ -1,0 +1,158 @@
+import hashlib
+import json
+import socket
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import huggingface_hub
+import pytest
+import safetensors.torch
+import torch
+
+from histo_platform.encoders import load_encoder
+from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.encoders.weights import locate_weights
+from histo_platform.errors import EncoderError
+from histo_platform_tests.tiny_encoder import NAME
+
+CONTENT = b"weights" * 10_000
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.server.requests.append(self)
+        body = self.server.files.get(self.path)
+        self.send_response(404 if body is None else 200)
+        headers = {
+            "Content-Type": "application/octet-stream",
+            "Content-Length": len(body or b""),
+            "ETag": hashlib.sha1(body or b"").hexdigest(),
+            "X-Repo-Commit": "a" * 40,
+            **({"X-Error-Code": "EntryNotFound"} if body is None else {}),
+        }
+        for key, value in (headers | self.server.headers).items():
+            self.send_header(key, value)
+        self.end_headers()
+        return body or b""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """Stands in for the authors' host and for the hub. No other address can be looked up."""
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.headers, server.requests = {"/small.pth?dl=0": CONTENT}, {}, []
+    root = f"http://127.0.0.1:{server.server_port}"
+    local = replace(BUILT_IN["prostate-s"], address=f"{root}/small.pth?dl=0")
+    monkeypatch.setitem(BUILT_IN, "prostate-s", local)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name, value in {
+        "ENDPOINT": root,
+        "HUGGINGFACE_CO_URL_TEMPLATE": root + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    look_up = socket.getaddrinfo
+
+    def only_local(host, *rest, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"tried to reach {host}")
+        return look_up(host, *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_local)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_weights_are_downloaded_once_into_torchs_own_folder(server, tmp_path):
+    path = locate_weights("prostate-s")
+    assert path == tmp_path / "torch/hub/checkpoints/small.pth" and path.read_bytes() == CONTENT
+    assert locate_weights("prostate-s") == path and len(server.requests) == 1
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("prostate-m", "prostate_medium.pth"),
+        ("natural-s", "dino_xcit_small_12_p16_pretrain.pth"),
+    ],
+)
+def test_a_file_put_there_by_hand_is_used(name, file, tmp_path):
+    path = tmp_path / "torch/hub/checkpoints" / file
+    path.parent.mkdir(parents=True)
+    path.write_bytes(CONTENT)
+    assert locate_weights(name, download=False) == path
+
+
+@pytest.mark.parametrize(
+    ("files", "headers", "cause"),
+    [
+        ({}, {}, "404"),
+        (None, {"Content-Length": 2 * len(CONTENT)}, "before the end"),
+        (None, {"Content-Type": "text/html"}, "web page"),
+    ],
+)
+def test_a_failed_download_leaves_nothing_and_names_the_ways_out(
+    files, headers, cause, server, tmp_path
+):
+    server.files, server.headers = server.files if files is None else files, headers
+    with pytest.raises(EncoderError, match=f"{cause}.*weights =.*dino-vit-s"):
+        load_encoder("prostate-s")
+    assert list((tmp_path / "torch/hub/checkpoints").iterdir()) == []
+
+
+def test_looking_without_downloading_makes_no_request(server):
+    for name in ("prostate-s", "dino-vit-s"):
+        with pytest.raises(EncoderError, match="not downloaded"):
+            locate_weights(name, download=False)
+    assert server.requests == []
+
+
+@pytest.mark.parametrize(
+    ("name", "repository"),
+    [("hf-hub:lab/model", "lab/model"), (NAME, "timm/test_vit.r160_in1k")],
+)
+def test_a_hub_model_is_fetched_without_telemetry_and_then_never_asked_for(
+    name, repository, server, weights_of
+):
+    tensors = torch.load(weights_of())
+    published = {"mean": [0.5] * 3, "std": [0.5] * 3, "input_size": [3, 160, 160]}
+    config = {"architecture": NAME, "pretrained_cfg": published}
+    server.files = {
+        f"/{repository}/resolve/main/config.json": json.dumps(config).encode(),
+        f"/{repository}/resolve/main/model.safetensors": safetensors.torch.save(tensors),
+    }
+    encoder = load_encoder(name)
+    assert torch.equal(encoder.network.norm.weight, tensors["norm.weight"])
+    assert encoder.normalization.mean == (0.5, 0.5, 0.5)
+    assert not any("torch/" in request.headers["User-Agent"] for request in server.requests)
+    server.requests.clear()
+    assert load_encoder(name).weights_hash == encoder.weights_hash
+    assert server.requests == []
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "message"),
+    [
+        ("prostate", None, "no encoder named 'prostate'.*prostate-s"),
+        ("resnet18.no_such_tag", None, "no encoder named"),
+        ("hf-hub:lab/absent", None, "weights =.*prostate-s"),
+        ("prostate-s", "absent.pth", "absent.pth.*no such file"),
+    ],
+)
+def test_what_cannot_be_had_is_never_swapped_for_something_else(name, weights, message):
+    with pytest.raises(EncoderError, match=message):
+        load_encoder(name, weights)
