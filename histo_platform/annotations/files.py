@@ -1,0 +1,64 @@
+"""Which annotation file is which slide's. No file is opened."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from histo_platform.slides.formats import is_hidden
+
+FOLDER = "annotations"
+NO_SLIDE = ""
+_ENDING = re.compile(r"(\.geojson|\.json|\.xml|_mask\.tiff?)$", re.IGNORECASE)
+
+
+def annotation_files(
+    cohort_folder: Path, slides: Sequence[tuple[str, str]]
+) -> dict[str, list[Path]]:
+    """By slide file, for `slides` given as (file, stem). Files of no slide are under `NO_SLIDE`."""
+    folder = cohort_folder / FOLDER
+    names = sorted(_files_under(folder))
+    if not names:
+        return {}
+    by_file: dict[str, list[str]] = defaultdict(list)
+    by_stem: dict[str, list[str]] = defaultdict(list)
+    by_bare_stem: dict[str, list[str]] = defaultdict(list)
+    for file, stem in slides:
+        parent, slash, _ = file.rpartition("/")
+        by_file[_spelling(file)].append(file)
+        by_stem[_spelling(parent + slash + stem)].append(file)
+        by_bare_stem[_spelling(stem)].append(file)
+    found: dict[str, list[Path]] = defaultdict(list)
+    for name in names:
+        key = _spelling(_ENDING.sub("", name))
+        matches = by_file.get(key) or by_stem.get(key) or by_bare_stem.get(key, [])
+        sure = len(matches) == 1 and _ENDING.search(name)
+        found[matches[0] if sure else NO_SLIDE].append(folder / name)
+    return dict(found)
+
+
+def annotation_stamps(files: Mapping[str, Sequence[Path]]) -> list[Any]:
+    """Changes when a file does, or goes to another slide."""
+    return [[slide, [stamp(path) for path in paths]] for slide, paths in files.items()]
+
+
+def stamp(path: Path) -> list[Any]:
+    try:
+        stat = path.stat()
+    except OSError:
+        return [path.name]
+    return [path.name, stat.st_size, stat.st_mtime_ns]
+
+
+def _spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _files_under(folder: Path) -> Iterator[str]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        prefix = f"{Path(parent).relative_to(folder).as_posix()}/".removeprefix("./")
+        yield from (prefix + name for name in files if not is_hidden(name))

@@ -1,0 +1,66 @@
+"""QuPath's GeoJSON: a collection, a list of features, or a single one."""
+
+import json
+from typing import Any
+
+import shapely
+from shapely.affinity import translate
+
+from histo_platform.annotations.outlines import Drawing, Outline, polygon, tidy
+from histo_platform.errors import HistoError
+
+# Releases before 0.3 write the kind of object as its id.
+_NOT_TISSUE = {"cell", "detection", "tmaCore", "PathCellObject", "PathDetectionObject"}
+
+
+def read_geojson(content: bytes, origin: tuple[int, int]) -> Drawing:
+    """QuPath counts from `origin`, the corner of the scanned area."""
+    try:
+        written = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise HistoError(f"It is not valid JSON ({error}). Export it from QuPath again.") from None
+    features = written.get("features", [written]) if isinstance(written, dict) else written
+    if not isinstance(features, list):
+        raise HistoError("It is not GeoJSON. Export the annotations from QuPath as GeoJSON.")
+    drawn = []
+    for number, feature in enumerate(features, 1):
+        try:
+            properties = feature.get("properties") or {}
+            kind = properties.get("objectType") or properties.get("object_type")
+            if str(kind or feature.get("id")) in _NOT_TISSUE:
+                continue
+            shape = shapely.union_all(_polygons(feature.get("geometry", feature)))
+            if not shape.is_empty:
+                drawn.append((_class(properties), tidy(properties.get("name")), shape))
+        except (AttributeError, KeyError, TypeError, ValueError, shapely.GEOSException):
+            raise HistoError(
+                f"Its object {number} is not a GeoJSON feature with sound coordinates. Export the "
+                "annotations from QuPath again."
+            ) from None
+    # Beside classes, a name is a remark such as "region 1".
+    by_class = any(label for label, _, _ in drawn)
+    outlines = [
+        Outline(label if by_class else name, translate(shape, *origin) if any(origin) else shape)
+        for label, name, shape in drawn
+    ]
+    return Drawing(outlines, len(features) - len(outlines))
+
+
+def _class(properties: dict[str, Any]) -> str | None:
+    stated = properties.get("classification")
+    if isinstance(stated, dict):
+        return tidy(stated.get("name") or ": ".join(stated.get("names", [])))
+    return tidy(stated)
+
+
+def _polygons(geometry: dict[str, Any] | None) -> list[shapely.Geometry]:
+    match geometry and geometry["type"], geometry:
+        case "Polygon", {"coordinates": rings}:
+            return [polygon(*rings)]
+        case "MultiPolygon", {"coordinates": parts}:
+            return [polygon(*rings) for rings in parts]
+        case "GeometryCollection", {"geometries": parts}:
+            return [shape for part in parts for shape in _polygons(part)]
+        case None | "Point" | "MultiPoint" | "LineString" | "MultiLineString", _:
+            return []
+    raise ValueError("not a geometry")

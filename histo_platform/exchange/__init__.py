@@ -1,0 +1,1 @@
+"""Other tools: exports, imports, and embeddings of given regions."""

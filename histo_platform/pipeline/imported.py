@@ -1,0 +1,86 @@
+"""Embeddings that came from another tool, as the planner sees them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.recipe import Recipe
+from histo_platform.slides.formats import SlideFile
+from histo_platform.store.records import SlideRecord
+from histo_platform.store.study import Study
+
+IMPORTED = ".imported"
+"""Ends a stored import's `file`, so that it never takes the place of a slide's own record."""
+
+
+def import_recipe(space: Mapping[str, Any]) -> Recipe:
+    """The other tool chose the tissue and the normalisation, so those settings do not count."""
+    return Recipe(
+        {
+            "imported": True,
+            "encoder": {key: space["encoder"][key] for key in ("name", "weights")},
+            "tiles": {key: space["tiles"][key] for key in ("size", "mpp")},
+        }
+    )
+
+
+def import_refusal(record: SlideRecord, space: Mapping[str, Any]) -> str | None:
+    if record.recipe_id == import_recipe(space).id:
+        return None
+    return (
+        "Its embeddings were imported under another [encoder], or [tiles] size or mpp, and cannot "
+        "be mixed with these. Restore the settings, or drop it with `histo import remove`."
+    )
+
+
+def slides_of_imports(names: Sequence[str], found: Sequence[SlideFile]) -> dict[str, SlideFile]:
+    """The slide at the same path, or else the only one with the stem of only one import."""
+    by_path: dict[str, list[SlideFile]] = defaultdict(list)
+    by_stem: dict[str, list[SlideFile]] = defaultdict(list)
+    for slide in found:
+        by_path[str(PurePosixPath(slide.file).parent / slide.stem)].append(slide)
+        by_stem[slide.stem].append(slide)
+    stems = Counter(name.rpartition("/")[2] for name in names)
+    paired = {}
+    for name in names:
+        stem = name.rpartition("/")[2]
+        matches = by_path.get(name) or (by_stem.get(stem, []) if stems[stem] == 1 else [])
+        if len(matches) == 1:
+            paired[name] = matches[0]
+    return paired
+
+
+def pair_imports(
+    records: Mapping[str, SlideRecord], found: Sequence[SlideFile], space: Mapping[str, Any]
+) -> dict[str, SlideRecord]:
+    """A cohort's records by file. An import stands for its slide while the settings fit it."""
+    paired = {file: record for file, record in records.items() if not record.imported}
+    imports = {f.removesuffix(IMPORTED): record for f, record in records.items() if record.imported}
+    slides = slides_of_imports(list(imports), found) if imports else {}
+    recipe_id = import_recipe(space).id
+    for name, record in imports.items():
+        if name not in slides or record.recipe_id == recipe_id:
+            file = slides[name].file if name in slides else name
+            paired[file] = replace(record, file=file)
+    return paired
+
+
+def slide_frame(
+    study: Study, slide: PlannedSlide
+) -> tuple[tuple[int, int] | None, tuple[int, int]]:
+    """A slide's size, if known, and the corner from which QuPath counts.
+
+    Other tools' files do not hold that corner, so an import's slide is opened if it is there.
+    """
+    assert slide.record and slide.result
+    if slide.record.imported and slide.found and not slide.found.unsupported:
+        from histo_platform.slides.opening import open_slide
+
+        # The scale plays no part in either, so any will do.
+        with open_slide(study.slides_folder(slide.cohort) / slide.file, mpp=1) as opened:
+            return (opened.width, opened.height), opened.origin
+    width, height, (left, top) = slide.result.width, slide.result.height, slide.result.origin
+    return (width, height) if width and height else None, (left, top)

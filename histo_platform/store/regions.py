@@ -1,0 +1,38 @@
+"""Which stored tables hold the regions that people asked for. `histo gc` keeps all of them."""
+
+from typing import Any
+
+from histo_platform.store.files import digest, read_json, write_json
+from histo_platform.store.places import tables_place
+from histo_platform.store.study import Study
+
+RegionSets = dict[str, list[dict[str, Any]]]
+"""By name, for each slide: `file`, `stamp`, `content_hash`, `encoder`, `inputs`, `n_regions`."""
+
+
+def read_region_sets(study: Study, cohort: str) -> RegionSets:
+    return read_all_region_sets(study).get(cohort, {})
+
+
+def read_all_region_sets(study: Study) -> dict[str, RegionSets]:
+    """By cohort."""
+    return read_json(study.storage / "regions.json") or {}
+
+
+def replace_region_set(study: Study, name: str, slides: dict[str, list[dict[str, Any]]]) -> None:
+    """`slides` is by cohort; with none, the set is removed. The caller holds the writer's lock."""
+    cohorts = read_all_region_sets(study)
+    for sets in cohorts.values():
+        sets.pop(name, None)
+    for cohort, parts in slides.items():
+        cohorts.setdefault(cohort, {})[name] = parts
+    write_json(study.storage / "regions.json", cohorts)
+
+
+def region_places(study: Study) -> set[str]:
+    return {
+        tables_place(digest(part["inputs"]))
+        for sets in read_all_region_sets(study).values()
+        for parts in sets.values()
+        for part in parts
+    }
