@@ -25,6 +25,10 @@ class SheetError(HistoError):
     """A table that a user typed or saved is unreadable, conflicting or ambiguous."""
 
 
+class LabelConflict(HistoError):
+    """Someone else changed the cluster first, and their edit stands."""
+
+
 class StorageError(HistoError):
     """The study's folder cannot be written."""
 

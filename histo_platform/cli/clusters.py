@@ -2,40 +2,143 @@
 
 from __future__ import annotations
 
+import getpass
 import sys
 from typing import TYPE_CHECKING
 
 import click
 
-from histo_platform.cli.options import say_waiting, study_option
+from histo_platform.cli.options import format_option, say_waiting, study_option
+from histo_platform.cli.rows import print_rows, printable
+from histo_platform.errors import LabelConflict
 
 if TYPE_CHECKING:
     from histo_platform.store.study import Study
 
+reviewer_option = click.option(
+    "--reviewer",
+    metavar="NAME",
+    envvar="HISTO_REVIEWER",
+    default=getpass.getuser,
+    help="Who is editing.  [default: $HISTO_REVIEWER, else your user name]",
+)
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Go ahead even though another reviewer edited it last."
+)
+
 
 @click.group()
 def clusters() -> None:
-    """Freeze or refit the study's clusters."""
+    """List, label, split, freeze and refit the clusters."""
+
+
+@clusters.command("list")
+@study_option
+@format_option
+def list_clusters(study: Study, style: str) -> None:
+    """List the clusters, with their sizes, labels and suggested labels."""
+    from histo_platform.cli.sql import print_query
+
+    print_query(study, "FROM clusters", style)
+
+
+@clusters.command()
+@study_option
+@format_option
+def history(study: Study, style: str) -> None:
+    """List every edit, with who made it and when."""
+    from histo_platform.pipeline.labelling import read_review
+
+    columns = ("number", "time", "reviewer", "model_id", "action", "cluster", "value", "undone")
+    edits = read_review(study).history
+    print_rows(columns, ([getattr(edit, name) for name in columns] for edit in edits), style)
+
+
+@clusters.command()
+@click.argument("cluster")
+@click.argument("name", required=False)
+@click.option("--clear", is_flag=True, help="Take its own label away.")
+@overwrite_option
+@reviewer_option
+@study_option
+def label(
+    cluster: str, name: str | None, clear: bool, overwrite: bool, reviewer: str, study: Study
+) -> None:
+    """Give CLUSTER the label NAME. Its parts inherit it. This freezes the clusters."""
+    from histo_platform.pipeline.labelling import label_cluster
+
+    if clear == (name is not None):
+        raise click.UsageError("Give either a NAME or --clear.")
+    seen = _seen(study, cluster, reviewer, overwrite)
+    given = label_cluster(study, cluster, name, reviewer, seen).nodes[cluster].label
+    _publish(study, f"Cluster {cluster} is {f'labelled {given!r}' if given else 'unlabelled'}.")
+
+
+@clusters.command()
+@click.argument("cluster")
+@click.option("--clear", is_flag=True, help="Count it in fractions again.")
+@overwrite_option
+@reviewer_option
+@study_option
+def artefact(cluster: str, clear: bool, overwrite: bool, reviewer: str, study: Study) -> None:
+    """Mark CLUSTER as an artefact, which drops it from fractions."""
+    from histo_platform.pipeline.labelling import mark_artefact
+
+    mark_artefact(study, cluster, not clear, reviewer, _seen(study, cluster, reviewer, overwrite))
+    _publish(study, f"Cluster {cluster} is {'counted in' if clear else 'left out of'} fractions.")
+
+
+@clusters.command()
+@click.argument("cluster")
+@click.option("--into", metavar="N", type=int, default=2, show_default=True, help="How many parts.")
+@reviewer_option
+@study_option
+def split(cluster: str, into: int, reviewer: str, study: Study) -> None:
+    """Split CLUSTER by k-means on its own tiles. This freezes the clusters."""
+    from histo_platform.pipeline.splitting import split_cluster
+
+    parts = split_cluster(study, cluster, into, reviewer).nodes[cluster].children
+    _publish(study, f"Cluster {cluster} is split into {', '.join(parts)}.")
+
+
+@clusters.command()
+@reviewer_option
+@study_option
+def undo(reviewer: str, study: Study) -> None:
+    """Take back your last label, split or artefact mark."""
+    from histo_platform.pipeline import labelling
+
+    edit = labelling.undo(study, reviewer)
+    _publish(study, f"Undone: the {edit.action} of cluster {edit.cluster}.")
+
+
+@clusters.command()
+@reviewer_option
+@study_option
+def reveal(reviewer: str, study: Study) -> None:
+    """Show hazard ratios from now on. Results that rest on later edits become exploratory."""
+    from histo_platform.pipeline.labelling import reveal_outcomes
+
+    reveal_outcomes(study, reviewer)
+    _publish(study, "Outcomes are revealed. Results that rest on later edits are exploratory.")
 
 
 @clusters.command()
 @study_option
 def freeze(study: Study) -> None:
     """Keep the clusters as they are, however the study grows."""
-    from histo_platform.cli.updating import republish
     from histo_platform.pipeline import cluster_model
     from histo_platform.pipeline.plan import make_plan
 
     with study.writing(say_waiting):
-        model = cluster_model.freeze(make_plan(study))
-        republish(study)
-    click.echo(f"The {model.k} clusters are frozen. Only `histo clusters refit` changes them.")
+        k = cluster_model.freeze(make_plan(study)).k
+        _publish(study, f"The {k} clusters are frozen. Only `histo clusters refit` changes them.")
 
 
 @clusters.command()
 @study_option
 def refit(study: Study) -> None:
-    """Fit the clusters anew on today's slides and settings. This renumbers them."""
+    """Fit the clusters anew. This renumbers them; earlier labels become suggestions."""
     from histo_platform.cli.updating import update_study
     from histo_platform.pipeline.cluster_model import request_refit
 
@@ -43,3 +146,23 @@ def refit(study: Study) -> None:
         request_refit(study)
         status = update_study(study)
     sys.exit(status)
+
+
+def _seen(study: Study, cluster: str, reviewer: str, overwrite: bool) -> int | None:
+    """A command line shows nothing beforehand, so another reviewer's edit counts as unseen."""
+    from histo_platform.pipeline.labelling import read_review
+
+    node = read_review(study).nodes.get(cluster)
+    if node and (node.own_label or node.artefact) and node.reviewer != reviewer and not overwrite:
+        raise LabelConflict(
+            f"{node.reviewer} has made cluster {cluster} {node.own_label or 'an artefact'!r}. "
+            "Add --overwrite to change it; their edit stays in the history."
+        )
+    return node.version if node else None
+
+
+def _publish(study: Study, done: str) -> None:
+    from histo_platform.cli.updating import republish
+
+    click.echo(printable(done))
+    republish(study)

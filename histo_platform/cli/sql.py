@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 @format_option
 def sql(query: str, study: Study, style: str) -> None:
     """Query the study's tables, read-only. Try "SHOW TABLES"."""
+    print_query(study, query, style)
+
+
+def print_query(study: Study, query: str, style: str) -> None:
     import duckdb
 
     from histo_platform.store.reading import open_catalog

@@ -38,13 +38,10 @@ def update_study(
 
 
 def republish(study: Study) -> None:
-    """Make the tables show what has been committed, embedding nothing."""
-    from histo_platform.pipeline.analysis import analyse
+    from histo_platform.pipeline.analysis import refresh
 
-    with study.writing(say_waiting):
-        if (plan := make_plan(study)).needs_publishing():
-            say("Publishing the tables...")
-            analyse(plan)
+    say("Publishing the tables...")
+    refresh(study, say_waiting)
 
 
 def _run_jobs(plan: Plan, due: list[PlannedSlide], confirmed: tuple[str, ...]) -> None:

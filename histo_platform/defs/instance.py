@@ -4,11 +4,14 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+import dagster as dg
 import yaml
 
 from histo_platform.errors import SettingsError
-from histo_platform.store.files import write_bytes
+from histo_platform.store.files import new_folder, write_bytes
 from histo_platform.store.study import Study
+
+_CONFIG = "dagster.yaml"
 
 
 def dagster_home(study: Study) -> Path:
@@ -32,8 +35,32 @@ def dagster_home(study: Study) -> Path:
                 "[dagster] postgres_url needs dagster-postgres: in the project's folder, "
                 "pip install '.[postgres]'"
             )
+        _check_postgres(url)
         config["storage"] = {"postgres": {"postgres_url": url}}
-    file, text = study.storage / "dagster" / "dagster.yaml", yaml.safe_dump(config).encode()
-    if not file.exists() or file.read_bytes() != text:
-        write_bytes(file, text)
-    return file.parent
+    home, text = study.storage / "dagster", yaml.safe_dump(config).encode()
+    if not home.exists():
+        # Made aside, because Dagster cannot open databases whose creation was cut short.
+        with new_folder(home) as unfinished:
+            (unfinished / _CONFIG).write_bytes(text)
+            open_home(unfinished).dispose()
+    elif (home / _CONFIG).read_bytes() != text:
+        write_bytes(home / _CONFIG, text)
+    return home
+
+
+def _check_postgres(url: str) -> None:
+    """Dagster would retry for a while, and then show the address with its password."""
+    import sqlalchemy
+
+    engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+    try:
+        engine.connect().close()
+    except sqlalchemy.exc.DBAPIError as error:
+        raise SettingsError(
+            f"[dagster] postgres_url: cannot connect to {engine.url}: {str(error.orig).strip()} "
+            "Start the server, or mend the address."
+        ) from None
+
+
+def open_home(home: Path) -> dg.DagsterInstance:
+    return dg.DagsterInstance.from_config(str(home))

@@ -9,7 +9,7 @@ import dagster as dg
 from histo_platform.definitions import defs
 from histo_platform.defs.abandoned import alive, fail_abandoned_runs
 from histo_platform.defs.cohorts import cohorts_due
-from histo_platform.defs.instance import dagster_home
+from histo_platform.defs.instance import dagster_home, open_home
 from histo_platform.defs.jobs import analyse_cohorts, embed_slides, slide_run_config
 from histo_platform.defs.partitions import in_batches, range_tags, register_partitions
 from histo_platform.defs.scope import Scope
@@ -20,7 +20,7 @@ _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
 def open_instance(plan: Plan) -> dg.DagsterInstance:
-    instance = dg.DagsterInstance.from_config(str(dagster_home(plan.study)))
+    instance = open_home(dagster_home(plan.study))
     fail_abandoned_runs(instance, plan.study)
     return instance
 

@@ -13,8 +13,9 @@ from histo_platform.pipeline import cohort_steps
 from histo_platform.pipeline.assigning import assign_slides
 from histo_platform.pipeline.cluster_model import ModelUpdate, update_model
 from histo_platform.pipeline.cohort_state import CohortState
-from histo_platform.pipeline.plan import CohortPlan, Plan
+from histo_platform.pipeline.plan import CohortPlan, Plan, make_plan
 from histo_platform.pipeline.publication import publish_study
+from histo_platform.pipeline.review import Review, play
 from histo_platform.pipeline.roster import make_roster, usable
 from histo_platform.store.cohort_tables import Stored
 from histo_platform.store.models import ClusterModel, read_state
@@ -32,6 +33,13 @@ class Analysis:
     """As published beside the catalog."""
 
 
+def refresh(study: Study, on_wait: Callable[[], None] = lambda: None) -> None:
+    """Make the tables show what has been committed and labelled, embedding nothing."""
+    with study.writing(on_wait):
+        if (plan := make_plan(study)).needs_publishing():
+            analyse(plan)
+
+
 def analyse(plan: Plan) -> Analysis:
     """The caller holds the writer's lock. A step whose inputs are unchanged is only looked up."""
     study = plan.study
@@ -40,19 +48,21 @@ def analyse(plan: Plan) -> Analysis:
         for cohort in plan.cohorts:
             for slide_id in cohort.removed:
                 remove_record(study, slide_id)
-        kept = [
-            cohort for cohort in plan.cohorts if cohort.slides or cohort.name in study.cohorts()
-        ]
-        cohorts = {cohort.name: _analyse_cohort(study, cohort, clusters.model) for cohort in kept}
-        if clusters.model:
+        listed = study.cohorts()
+        kept = [cohort for cohort in plan.cohorts if cohort.slides or cohort.name in listed]
+        plan, model = replace(plan, cohorts=kept, models=read_state(study)), clusters.model
+        review = plan.review if model else play(None, plan.edits)
+        cohorts = {cohort.name: _analyse_cohort(study, cohort, model, review) for cohort in kept}
+        if model:
             for state in cohorts.values():
-                _validate_and_report(study, state, cohorts, clusters.model)
-        published = replace(plan, cohorts=kept, models=read_state(study))
-        summary = publish_study(published, clusters, list(cohorts.values()))
+                _validate_and_report(study, state, cohorts, model, review)
+        summary = publish_study(plan, clusters, review, list(cohorts.values()))
     return Analysis(clusters, cohorts, summary)
 
 
-def _analyse_cohort(study: Study, plan: CohortPlan, model: ClusterModel | None) -> CohortState:
+def _analyse_cohort(
+    study: Study, plan: CohortPlan, model: ClusterModel | None, review: Review
+) -> CohortState:
     cohort = CohortState(plan, make_roster(study, plan), list(plan.notes))
     if tma := study.settings.cohort(plan.name).tma:
         from histo_platform.pipeline.microarrays import credit_microarrays
@@ -63,10 +73,14 @@ def _analyse_cohort(study: Study, plan: CohortPlan, model: ClusterModel | None) 
     if not model or not usable(cohort.roster):
         return cohort
     result_ids = [entry.result.result_id for entry in usable(cohort.roster)]
-    cohort.counts = assign_slides(study, model, result_ids)
-    cohort.steps["cluster_fractions"] = cohort_steps.fractions_step(study, cohort, model)
+    cohort.counts = assign_slides(study, model, review, result_ids)
+    cohort.steps["cluster_fractions"] = cohort_steps.fractions_step(study, cohort, review, False)
+    if any(node.label for node in review.nodes.values()):
+        cohort.steps["label_fractions"] = cohort_steps.fractions_step(study, cohort, review, True)
     if "patients" in cohort.steps:
-        _attempt(cohort, "survival_models", lambda: cohort_steps.survival_step(study, cohort))
+        _attempt(
+            cohort, "survival_models", lambda: cohort_steps.survival_step(study, cohort, review)
+        )
         if plan.pending and "survival_models" not in cohort.steps:
             cohort.notes.append("Survival models wait until every slide is embedded.")
     elif not plan.clinical_hash:
@@ -75,13 +89,21 @@ def _analyse_cohort(study: Study, plan: CohortPlan, model: ClusterModel | None) 
 
 
 def _validate_and_report(
-    study: Study, cohort: CohortState, cohorts: dict[str, CohortState], model: ClusterModel
+    study: Study,
+    cohort: CohortState,
+    cohorts: dict[str, CohortState],
+    model: ClusterModel,
+    review: Review,
 ) -> None:
     if "survival_models" not in cohort.steps:
         return
     if source := cohorts.get(study.settings.cohort(cohort.name).validate_with or ""):
-        _attempt(cohort, "validation", lambda: cohort_steps.validation_step(study, cohort, source))
-    _attempt(cohort, "reports", lambda: cohort_steps.report_step(study, cohort, model))
+        _attempt(
+            cohort,
+            "validation",
+            lambda: cohort_steps.validation_step(study, cohort, source, review),
+        )
+    _attempt(cohort, "reports", lambda: cohort_steps.report_step(study, cohort, model, review))
 
 
 def _attempt(cohort: CohortState, step: str, run: Callable[[], Stored | None]) -> None:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from histo_platform.store import places
 from histo_platform.store.files import UNFINISHED, read_json, remove_folder
-from histo_platform.store.models import read_state
+from histo_platform.store.label_log import read_edits
+from histo_platform.store.models import read_coverage
 from histo_platform.store.publishing import prune_snapshots
 from histo_platform.store.records import read_records
 from histo_platform.store.snapshots import snapshots
@@ -23,22 +24,25 @@ def collect_garbage(study: Study, dry_run: bool = False) -> list[Freed]:
     """The caller holds the writer's lock. Only what can be computed again is looked at."""
     if not dry_run:
         prune_snapshots(study, keep=1)
-    storage, state = study.storage, read_state(study)
+    storage = study.storage
     current = snapshots(study)[-1:] if dry_run else snapshots(study)
     used = {place for snapshot in current for place in read_json(snapshot.uses_file) or []}
     for record in read_records(study).values():
         if record.result:
             used.add(places.result_place(record.result.result_id))
-            used.add(places.assignment_place(state.in_use or "", record.result.result_id))
+    for model_id in {edit.model_id for edit in read_edits(study)}:
+        if labelled := read_coverage(study, model_id):
+            used |= {
+                places.assignment_place(labelled.tree_id, r) for r in labelled.results.values()
+            }
 
     def unused(pattern: str) -> list[Path]:
         folders = storage.glob(pattern)
         return [folder for folder in folders if folder.relative_to(storage).as_posix() not in used]
 
-    assignments = unused(f"{places.ASSIGNMENTS}/*/result=*")
     superseded = {
         "tiles and embeddings": unused(f"{places.RESULTS}/result=*"),
-        "cluster assignments": [f for f in assignments if f.parent.name not in state.ever_frozen],
+        "cluster assignments": unused(f"{places.ASSIGNMENTS}/*/result=*"),
         "cohort tables": unused(f"{places.TABLES}/[!.]*"),
         "unfinished writes": [
             path

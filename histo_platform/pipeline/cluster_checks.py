@@ -30,22 +30,22 @@ def far_from_centroids(cohort: CohortState, model: ClusterModel) -> str | None:
     )
 
 
-def clusters_follow_origin(cohorts: Sequence[CohortState], model: ClusterModel) -> str | None:
+def clusters_follow_origin(cohorts: Sequence[CohortState], n_leaves: int) -> str | None:
     origins: dict[str, Callable[[Entry], str]] = {
         "cohort": lambda entry: entry.slide.cohort,
         "scanner": lambda entry: entry.result.scanner,
     }
     findings = []
     for kind, origin_of in origins.items():
-        sizes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(model.k))
+        sizes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(n_leaves))
         for cohort in cohorts:
             by_origin = defaultdict(list)
             for entry in usable(cohort.roster):
                 by_origin[origin_of(entry)].append(entry)
             for origin, entries in by_origin.items():
-                sizes[origin] += cohort.cluster_sizes(entries, model.k)
+                sizes[origin] += cohort.cluster_sizes(entries, n_leaves)
         # With fewer tiles than clusters, any origin looks as though it had clusters of its own.
-        counted = [row for row in sizes.values() if row.sum() >= 2 * model.k]
+        counted = [row for row in sizes.values() if row.sum() >= 2 * n_leaves]
         if counted[1:] and (share := origin_explained(np.array(counted))) > MOST_ORIGIN_EXPLAINED:
             findings.append(f"{share:.0%} of which {kind}")
     if not findings:

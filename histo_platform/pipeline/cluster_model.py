@@ -1,8 +1,6 @@
 """The clusters step: when the study's one model is fitted, kept, refitted or frozen."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.plan import Plan
@@ -11,23 +9,17 @@ from histo_platform.store.code_version import code_version
 from histo_platform.store.files import digest
 from histo_platform.store.models import (
     ClusterModel,
-    ModelState,
     read_model,
     read_state,
     write_model,
     write_state,
 )
-from histo_platform.store.places import result_folder
 from histo_platform.store.records import SlideResult
 from histo_platform.store.study import Study
-
-if TYPE_CHECKING:
-    import numpy as np
 
 # Raise when the same embeddings would give other centroids.
 STEP_VERSION = 1
 REFIT_GROWTH = 1.5
-_TILES_PER_GROUP_READ = 16
 
 
 @dataclass(frozen=True)
@@ -39,7 +31,8 @@ class ModelUpdate:
 
 def is_frozen(plan: Plan) -> bool:
     named = bool(plan.study.settings.survival.named_clusters)
-    return plan.models.in_use is not None and (plan.models.frozen or named)
+    edited = bool(plan.review.standing_edits)
+    return plan.models.in_use is not None and (plan.models.frozen or named or edited)
 
 
 def check_frozen(plan: Plan) -> None:
@@ -69,13 +62,13 @@ def update_model(plan: Plan) -> ModelUpdate:
     study, state, k = plan.study, plan.models, plan.study.settings.clusters.k
     frozen = is_frozen(plan)
     if frozen and not state.refit_requested:
-        write_state(study, _freeze(state))
+        write_state(study, replace(state, frozen=True))
         return ModelUpdate(read_model(study, state.in_use))
     cohorts = _cohorts_to_fit(plan)
     # One model for each combination of settings, so that returning to one refits nothing.
     slot = digest(plan.space, k, sorted(study.settings.clusters.fit_on or []))
     model = read_model(study, state.latest.get(slot))
-    results = _results_of(plan, cohorts)
+    results = results_of(plan, cohorts)
     n_tiles = sum(result.n_tiles for result in results)
     waiting_for = _obstacle(plan, cohorts, n_tiles)
     is_due = not model or state.refit_requested or n_tiles >= REFIT_GROWTH * model.n_tiles
@@ -87,10 +80,9 @@ def update_model(plan: Plan) -> ModelUpdate:
             first_cohorts=state.first_cohorts or cohorts,
             refit_requested=False,
         )
-    if model:
-        state = replace(state, in_use=model.model_id)
-        named = bool(study.settings.survival.named_clusters)
-        write_state(study, _freeze(state) if frozen or named else state)
+    if model or not frozen:
+        frozen = frozen or bool(model and study.settings.survival.named_clusters)
+        write_state(study, replace(state, in_use=model.model_id if model else None, frozen=frozen))
     return ModelUpdate(model, None if model else waiting_for)
 
 
@@ -98,7 +90,7 @@ def freeze(plan: Plan) -> ClusterModel:
     model = read_model(plan.study, plan.models.in_use)
     if not model or (model.space, model.k) != (plan.space, plan.study.settings.clusters.k):
         raise SettingsError("There are no clusters for these settings yet. `histo run` fits them.")
-    write_state(plan.study, _freeze(plan.models))
+    write_state(plan.study, replace(plan.models, frozen=True))
     return model
 
 
@@ -113,11 +105,6 @@ def request_refit(study: Study) -> None:
     write_state(study, replace(state, refit_requested=True))
 
 
-def _freeze(state: ModelState) -> ModelState:
-    ever_frozen = sorted({*state.ever_frozen, *filter(None, [state.in_use])})
-    return replace(state, frozen=True, ever_frozen=ever_frozen)
-
-
 def _cohorts_to_fit(plan: Plan) -> list[str]:
     if stated := plan.study.settings.clusters.fit_on:
         return sorted(set(stated))
@@ -125,7 +112,7 @@ def _cohorts_to_fit(plan: Plan) -> list[str]:
     return [name for name in plan.models.first_cohorts if name in present] or present
 
 
-def _results_of(plan: Plan, cohorts: list[str]) -> list[SlideResult]:
+def results_of(plan: Plan, cohorts: list[str]) -> list[SlideResult]:
     """In an order that owes nothing to file names or to when the slides came."""
     results = {
         entry.result.result_id: entry.result
@@ -154,52 +141,25 @@ def _fit(plan: Plan, cohorts: list[str], results: list[SlideResult]) -> ClusterM
     import numpy as np
 
     from histo_platform.clustering.kmeans import assign, fit_centroids
-    from histo_platform.clustering.sampling import quotas
+    from histo_platform.pipeline.fit_sample import draw_sample, in_chunks
 
     study, k = plan.study, plan.study.settings.clusters.k
     model_id = digest(STEP_VERSION, k, cohorts, [result.result_id for result in results])
     if fitted_before := read_model(study, model_id):
         return fitted_before
-    n_tiles = np.array([result.n_tiles for result in results])
-    shares = quotas(n_tiles, k)
-    sample = np.empty((shares.sum(), results[0].dim), np.float32)
-    for result, share, end in zip(results, shares, shares.cumsum(), strict=True):
-        sample[end - share : end] = _draw(study, result, int(share))
+    sample = draw_sample(study, results, k)
     centroids = fit_centroids(sample, k)
-    chunks = np.array_split(sample, math.ceil(len(sample) / 8192))
-    distances = np.concatenate([assign(chunk, centroids)[1] for chunk in chunks])
+    distances = np.concatenate([assign(chunk, centroids)[1] for chunk in in_chunks(sample)])
     model = ClusterModel(
         model_id=model_id,
         k=k,
         space=plan.space,
         fit_on=cohorts,
         n_slides=len(results),
-        n_tiles=int(n_tiles.sum()),
+        n_tiles=sum(result.n_tiles for result in results),
         n_sampled=len(sample),
         far_distance=float(np.quantile(distances, 0.95)),
         code_version=code_version(),
     )
     write_model(study, model, centroids)
     return model
-
-
-def _draw(study: Study, result: SlideResult, n_tiles: int) -> "np.ndarray":
-    """Unit-length embeddings (n_tiles, dim), from as much of a large slide as variety needs."""
-    import numpy as np
-
-    from histo_platform.clustering.kmeans import unit_length
-    from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings
-
-    rng = np.random.default_rng(int(result.result_id, 16))
-    n_groups = math.ceil(result.n_tiles / ROW_GROUP_TILES)
-    # One more than needed, since the last group may be nearly empty.
-    n_read = min(n_groups, math.ceil(n_tiles / _TILES_PER_GROUP_READ) + 1)
-    groups = np.sort(rng.choice(n_groups, n_read, replace=False))
-    sizes = np.minimum(ROW_GROUP_TILES, result.n_tiles - groups * ROW_GROUP_TILES)
-    counts = rng.multivariate_hypergeometric(sizes, n_tiles)
-    stored = read_embeddings(result_folder(study.storage, result.result_id), groups.tolist())
-    drawn = [
-        rows[rng.choice(len(rows), count, replace=False)]
-        for rows, count in zip(stored, counts, strict=True)
-    ]
-    return unit_length(np.concatenate(drawn))

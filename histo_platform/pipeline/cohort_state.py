@@ -26,6 +26,8 @@ class CohortState:
     """By result: its tiles in each cluster."""
     core_patients: dict[str, dict[int, str]] = field(default_factory=dict)
     """By microarray slide: the patient of each core that has one."""
+    tile_files: dict[str, list[str]] = field(default_factory=dict)
+    """By per-tile table: further stored files, relative to the storage folder."""
     report_files: dict[str, Path] = field(default_factory=dict)
     """By path in the cohort's report folder: the stored file that goes there."""
 
@@ -39,9 +41,9 @@ class CohortState:
             return {-1: entry.patient_id}
         return self.core_patients.get(entry.slide.slide_id, {})
 
-    def cluster_sizes(self, entries: Iterable[Entry], k: int) -> np.ndarray:
-        """Tiles of these slides in each cluster (k,)."""
+    def cluster_sizes(self, entries: Iterable[Entry], n_leaves: int) -> np.ndarray:
+        """Tiles of these slides in each leaf cluster (n_leaves,)."""
         counts = [self.counts[entry.result.result_id] for entry in entries]
-        cluster = np.fromiter(chain.from_iterable(c.cluster for c in counts), np.int64)
+        cluster = np.fromiter(chain.from_iterable(c.leaf for c in counts), np.int64)
         n_tiles = np.fromiter(chain.from_iterable(c.n_tiles for c in counts), np.int64)
-        return np.bincount(cluster, n_tiles, minlength=k).astype(np.int64)
+        return np.bincount(cluster, n_tiles, minlength=n_leaves).astype(np.int64)

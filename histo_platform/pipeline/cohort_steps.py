@@ -4,15 +4,17 @@ Each is stored under its inputs, so it runs again only when one of those has cha
 """
 
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
 import histo_platform
-from histo_platform.clustering.fractions import cluster_fractions
+from histo_platform.clustering.fractions import pool_fractions
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline import outcomes
 from histo_platform.pipeline.cohort_state import CohortState
 from histo_platform.pipeline.plan import ANALYSIS_VERSION
+from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import usable
 from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.store.cohort_tables import Computed, Stored, find_stored, stored_or_computed
@@ -23,25 +25,27 @@ _VERSION = (ANALYSIS_VERSION, outcomes.VERSION)
 REPORT_FOLDER = "report"
 
 
-def fractions_step(study: Study, cohort: CohortState, model: ClusterModel) -> Stored:
-    slides = [
-        (entry.result.result_id, cohort.patients_of(entry)) for entry in usable(cohort.roster)
-    ]
+def fractions_step(study: Study, cohort: CohortState, review: Review, by_label: bool) -> Stored:
+    slides = [(e.result.result_id, cohort.patients_of(e)) for e in usable(cohort.roster)]
+    column, features = "label" if by_label else "cluster", review.features(by_label)
 
     def compute(_: Path) -> Computed:
-        patients: list[str | None] = []
-        clusters, n_tiles = [], []
+        feature_of_leaf = [features.get(name) for name in review.leaves]
+        rows: dict[str, list[Any]] = {"patient_id": [], column: [], "n_tiles": []}
         for result_id, patient_of_core in slides:
             counts = cohort.counts[result_id]
-            patients += map(patient_of_core.get, counts.core)
-            clusters += counts.cluster
-            n_tiles += counts.n_tiles
-        schema = {"patient_id": pl.String, "cluster": pl.Int32, "n_tiles": pl.Int64}
-        counted = pl.DataFrame([patients, clusters, n_tiles], schema, orient="col").drop_nulls()
-        table = cluster_fractions(counted, model.k).with_columns(cohort=pl.lit(cohort.name))
-        return Computed({"cluster_fractions": table}, {"patients": table.height // model.k})
+            rows["patient_id"] += map(patient_of_core.get, counts.core)
+            rows[column] += (feature_of_leaf[leaf] for leaf in counts.leaf)
+            rows["n_tiles"] += counts.n_tiles
+        schema = {"patient_id": pl.String, column: pl.String, "n_tiles": pl.Int64}
+        counted = pl.DataFrame(rows, schema).drop_nulls()
+        table = pool_fractions(counted, column, list(dict.fromkeys(features.values())))
+        return Computed(
+            {f"{column}_fractions": table.with_columns(cohort=pl.lit(cohort.name))},
+            {"patients": counted["patient_id"].n_unique()},
+        )
 
-    inputs = ["fractions", _VERSION, cohort.name, model.model_id, slides]
+    inputs = [column, _VERSION, cohort.name, review.tree_id, features, slides]
     return stored_or_computed(study, inputs, compute)
 
 
@@ -66,24 +70,37 @@ def patients_step(study: Study, cohort: CohortState) -> Stored:
     return stored_or_computed(study, [*inputs, sorted(imaged)], compute)
 
 
-def survival_step(study: Study, cohort: CohortState) -> Stored | None:
+def survival_step(study: Study, cohort: CohortState, review: Review) -> Stored | None:
     """No model is fitted on a cohort whose slides are still coming in."""
     settings = study.settings.survival
-    fractions, patients = cohort.steps["cluster_fractions"], cohort.steps["patients"]
+    fractions, patients = _fractions_in_use(study, cohort), cohort.steps["patients"]
 
     def compute(_: Path) -> Computed:
         fitted = outcomes.model_outcomes(
-            cohort.name, _patients(patients), fractions.table("cluster_fractions"), settings
+            cohort.name,
+            _patients(patients),
+            _features(fractions),
+            settings,
+            exploratory=review.exploratory,
         )
         return Computed(fitted.tables, {"notes": fitted.notes, "models": fitted.saved_models})
 
-    inputs = ["survival", _VERSION, fractions.id, patients.id, settings.model_dump()]
+    inputs = [
+        "survival",
+        _VERSION,
+        fractions.id,
+        patients.id,
+        settings.model_dump(),
+        review.exploratory,
+    ]
     if cohort.plan.pending:
         return find_stored(study, inputs)
     return stored_or_computed(study, inputs, compute)
 
 
-def validation_step(study: Study, cohort: CohortState, source: CohortState) -> Stored | None:
+def validation_step(
+    study: Study, cohort: CohortState, source: CohortState, review: Review
+) -> Stored | None:
     """Both cohorts' fractions come from the model in use, so their clusters are the same."""
     theirs = {entry.slide.content_hash for entry in usable(source.roster)}
     if shared := [e.slide.file for e in usable(cohort.roster) if e.slide.content_hash in theirs]:
@@ -95,7 +112,7 @@ def validation_step(study: Study, cohort: CohortState, source: CohortState) -> S
     if not fitted or cohort.plan.pending:
         cohort.notes.append(f"External validation waits for {source.name}'s survival models.")
         return None
-    fractions, patients = cohort.steps["cluster_fractions"], cohort.steps["patients"]
+    fractions, patients = _fractions_in_use(study, cohort), cohort.steps["patients"]
     settings = study.settings.survival
 
     def compute(_: Path) -> Computed:
@@ -104,8 +121,9 @@ def validation_step(study: Study, cohort: CohortState, source: CohortState) -> S
             source.name,
             fitted.facts["models"],
             _patients(patients),
-            fractions.table("cluster_fractions"),
+            _features(fractions),
             settings,
+            exploratory=review.exploratory,
         )
         return Computed(scored.tables, {"notes": scored.notes})
 
@@ -113,7 +131,7 @@ def validation_step(study: Study, cohort: CohortState, source: CohortState) -> S
     return stored_or_computed(study, inputs, compute)
 
 
-def report_step(study: Study, cohort: CohortState, model: ClusterModel) -> Stored:
+def report_step(study: Study, cohort: CohortState, model: ClusterModel, review: Review) -> Stored:
     settings = study.settings
     synthetic = settings.cohort(cohort.name).synthetic
     names = ("patients", "survival_models", "validation")
@@ -137,8 +155,9 @@ def report_step(study: Study, cohort: CohortState, model: ClusterModel) -> Store
             {name: table for source in sources for name, table in source.tables().items()},
             [note for source in sources for note in source.facts["notes"]],
             methods,
-            lambda cluster: typical_tiles(study, cohort, model, cluster),
+            lambda feature: typical_tiles(study, cohort, review, feature),
             synthetic=synthetic,
+            exploratory=review.exploratory,
         )
         for name, png in report.figures.items():
             (folder / f"{name}.png").write_bytes(png)
@@ -150,6 +169,18 @@ def report_step(study: Study, cohort: CohortState, model: ClusterModel) -> Store
     files = (file for file in sorted(pages.rglob("*")) if file.is_file())
     cohort.report_files |= {file.relative_to(pages).as_posix(): file for file in files}
     return stored
+
+
+def _fractions_in_use(study: Study, cohort: CohortState) -> Stored:
+    if study.settings.survival.features == "clusters":
+        return cohort.steps["cluster_fractions"]
+    if "label_fractions" not in cohort.steps:
+        raise SettingsError('[survival] features = "labels", but no cluster has a label yet.')
+    return cohort.steps["label_fractions"]
+
+
+def _features(fractions: Stored) -> pl.DataFrame:
+    return fractions.table(fractions.table_names[0]).rename({"label": "cluster"}, strict=False)
 
 
 def _patients(stored: Stored) -> outcomes.Patients:

@@ -25,19 +25,22 @@ class Ingested:
     """False when a stored result was reused, or there is none."""
 
 
-def start_workers(plan: Plan, slides: Sequence[PlannedSlide]) -> Supervisor:
-    """Returns at once; the encoder loads meanwhile. `slides` is all that they will be given."""
+def assignment_for(plan: Plan, slides: Sequence[PlannedSlide]) -> Assignment:
     study, encoder = plan.study, plan.study.settings.encoder
-    compute = study.settings.compute
     weights = str(study.resolve(encoder.weights)) if encoder.weights else None
     identity = digest(encoder.name, plan.space["encoder"]["weights"])
-    assignment = Assignment(
+    return Assignment(
         storage=study.storage,
         encoder=encoder.model_copy(update={"weights": weights}),
         weights_pin=study.storage / "encoders" / f"pin-{identity}",
         tile_size=study.settings.tiles.size,
         expected_tiles=read_pace(plan).tiles_in(slides),
     )
+
+
+def start_workers(plan: Plan, slides: Sequence[PlannedSlide]) -> Supervisor:
+    """Returns at once; the encoder loads meanwhile. `slides` is all that they will be given."""
+    compute, assignment = plan.study.settings.compute, assignment_for(plan, slides)
     if compute.ray_address:
         try:
             from histo_platform.pipeline.workers.on_ray import ray_launchers

@@ -13,10 +13,12 @@ from histo_platform.clinical.files import clinical_files
 from histo_platform.errors import SettingsError, SheetError
 from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
 from histo_platform.pipeline.recipe import embedding_space, recipes_for
+from histo_platform.pipeline.review import Review, play
 from histo_platform.pipeline.slide_sheet import SlideSheet, Stated, read_slide_sheet
 from histo_platform.slides.formats import SlideFile, find_slides
 from histo_platform.store.files import digest, hash_files
-from histo_platform.store.models import ModelState, read_state
+from histo_platform.store.label_log import Edit, read_edits
+from histo_platform.store.models import ModelState, read_model, read_state
 from histo_platform.store.records import SlideRecord, read_records
 from histo_platform.store.snapshots import has_edits_to_carry, published_summary
 from histo_platform.store.study import Study
@@ -62,6 +64,12 @@ class Plan:
     cohorts: list[CohortPlan]
     models: ModelState
     records: list[SlideRecord]
+    edits: list[Edit]
+
+    @cached_property
+    def review(self) -> Review:
+        by_label = self.study.settings.survival.features == "labels"
+        return play(read_model(self.study, self.models.in_use), self.edits, by_label)
 
     @property
     def slides(self) -> list[PlannedSlide]:
@@ -76,7 +84,7 @@ class Plan:
     def shared_id(self) -> str:
         """Changes whenever every cohort's tables may."""
         settings = self.study.settings.model_dump(include={"clusters", "survival"})
-        return digest(ANALYSIS_VERSION, self.space, settings, asdict(self.models))
+        return digest(ANALYSIS_VERSION, self.space, settings, asdict(self.models), len(self.edits))
 
     @cached_property
     def published(self) -> dict[str, Any] | None:
@@ -133,7 +141,7 @@ def make_plan(study: Study, confirmed_removals: tuple[str, ...] = ()) -> Plan:
         _plan_cohort(study, space, name, found[name], records[name], arrived, confirmed_removals)
         for name in names
     ]
-    return Plan(study, space, cohorts, read_state(study), stored)
+    return Plan(study, space, cohorts, read_state(study), stored, read_edits(study))
 
 
 def _check_cohort_names(study: Study, names: list[str], confirmed: tuple[str, ...]) -> None:

@@ -6,19 +6,20 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from histo_platform.encoders.catalog import BUILT_IN
 from histo_platform.pipeline.cluster_checks import clusters_follow_origin, far_from_centroids
 from histo_platform.pipeline.cluster_model import ModelUpdate
+from histo_platform.pipeline.cluster_rows import cluster_rows, history_rows
 from histo_platform.pipeline.cohort_state import CohortState
 from histo_platform.pipeline.plan import Plan
+from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import Entry, usable
+from histo_platform.pipeline.suggestions import suggest_labels
 from histo_platform.store import places
 from histo_platform.store.catalog import Contents
 from histo_platform.store.code_version import code_version
 from histo_platform.store.files import write_bytes
-from histo_platform.store.models import ClusterModel
+from histo_platform.store.models import ClusterModel, Coverage, write_coverage
 from histo_platform.store.publishing import publish
 from histo_platform.store.snapshots import last_summary
 from histo_platform.store.study import Study
@@ -26,21 +27,33 @@ from histo_platform.store.study import Study
 Row = dict[str, Any]
 
 
-def publish_study(plan: Plan, clusters: ModelUpdate, cohorts: list[CohortState]) -> Row:
+def publish_study(
+    plan: Plan, clusters: ModelUpdate, review: Review, cohorts: list[CohortState]
+) -> Row:
     study, model = plan.study, clusters.model
     entries = [entry for cohort in cohorts for entry in cohort.roster]
     results = [entry.result for entry in usable(entries)]
     result_ids = list(dict.fromkeys(result.result_id for result in results))
     stored = [step for cohort in cohorts for step in cohort.steps.values()]
+    coverage = Coverage(
+        review.tree_id, {e.slide.content_hash or "": e.result.result_id for e in usable(entries)}
+    )
+    if suggested := suggest_labels(study, review, coverage) if model else None:
+        stored.append(suggested)
 
     of_slides = [places.result_place(name) for name in result_ids]
     assigned = (
-        [places.assignment_place(model.model_id, name) for name in result_ids] if model else []
+        [places.assignment_place(review.tree_id, name) for name in result_ids] if model else []
     )
     files: dict[str, list[str]] = defaultdict(list)
     files["tiles"] = [f"{place}/{places.TILES}" for place in of_slides]
     files["embeddings"] = [f"{place}/{places.EMBEDDINGS}" for place in of_slides]
     files["tile_clusters"] = [f"{place}/{places.TILE_CLUSTERS}" for place in assigned]
+    further = set()
+    for cohort in cohorts:
+        for table, paths in cohort.tile_files.items():
+            files[table] += paths
+            further |= {path.rpartition("/")[0] for path in paths}
     for step in stored:
         for table in step.table_names:
             files[table].append(f"{step.place}/{table}.parquet")
@@ -55,21 +68,26 @@ def publish_study(plan: Plan, clusters: ModelUpdate, cohorts: list[CohortState])
             for reason, n_tiles in entry.result.dropped.items()
             if n_tiles
         ],
-        "clusters": _cluster_rows(model, cohorts) if model else [],
-        "cohort_provenance": [_cohort_provenance(study, model, cohort) for cohort in cohorts],
+        "clusters": cluster_rows(review, cohorts, suggested) if model else [],
+        "label_history": history_rows(review),
+        "cohort_provenance": [_cohort_provenance(plan, model, cohort) for cohort in cohorts],
     }
     built_in = BUILT_IN.get(study.settings.encoder.name)
     dim = results[0].dim if results else built_in.dim if built_in else None
     summary = {
         "shared_id": plan.shared_id,
         "model_id": model and model.model_id,
+        "tree_id": review.tree_id,
+        "last_edit": len(plan.edits),
         "waiting_for": clusters.waiting_for,
-        "warning": model and clusters_follow_origin(cohorts, model),
+        "warning": model and clusters_follow_origin(cohorts, len(review.leaves)),
         "cohorts": {cohort.name: _summary(cohort, model) for cohort in cohorts},
     }
     if plan.needs_publishing() or _faults(summary) != _faults(plan.published):
         _place_reports(study, cohorts)
-        uses = [*of_slides, *assigned, *(step.place for step in stored)]
+        if model:
+            write_coverage(study, model.model_id, coverage)
+        uses = [*of_slides, *assigned, *further, *(step.place for step in stored)]
         publish(study, Contents(dim, rows, files), summary, uses)
     return summary
 
@@ -102,19 +120,14 @@ def _slide_provenance(entry: Entry) -> Row:
     }
 
 
-def _cluster_rows(model: ClusterModel, cohorts: list[CohortState]) -> list[Row]:
-    sizes = np.zeros(model.k, np.int64)
-    for cohort in cohorts:
-        sizes += cohort.cluster_sizes(usable(cohort.roster), model.k)
-    return [{"cluster": str(cluster), "n_tiles": n} for cluster, n in enumerate(sizes.tolist())]
-
-
-def _cohort_provenance(study: Study, model: ClusterModel | None, cohort: CohortState) -> Row:
+def _cohort_provenance(plan: Plan, model: ClusterModel | None, cohort: CohortState) -> Row:
+    study = plan.study
     own = study.settings.cohort(cohort.name).model_dump(exclude_defaults=True, exclude={"slides"})
     last_step = cohort.steps.get("survival_models") or cohort.steps.get("cluster_fractions")
     return {
         "cohort": cohort.name,
         "model_id": model and model.model_id,
+        "last_edit": len(plan.edits),
         "model": model and json.dumps(asdict(model)),
         "settings": json.dumps({"survival": study.settings.survival.model_dump(), "cohort": own}),
         "clinical_hash": cohort.plan.clinical_hash,

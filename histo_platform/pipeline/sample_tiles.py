@@ -8,10 +8,10 @@ import simplejpeg
 
 from histo_platform.errors import SlideError
 from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import Entry, usable
 from histo_platform.slides.opening import open_slide
 from histo_platform.store.assignments import read_assignment
-from histo_platform.store.models import ClusterModel
 from histo_platform.store.places import assignment_place, result_folder
 from histo_platform.store.results import read_tiles
 from histo_platform.store.study import Study
@@ -22,22 +22,21 @@ _TILES_SHOWN = 8
 _SLIDES_SEARCHED = 24
 
 
-def typical_tiles(
-    study: Study, cohort: CohortState, model: ClusterModel, cluster: str
-) -> list[bytes]:
-    """JPEGs of the tiles nearest the centroid, from as many slides as can give one."""
+def typical_tiles(study: Study, cohort: CohortState, review: Review, feature: str) -> list[bytes]:
+    """JPEGs of the tiles nearest their centroid, from as many slides as can give one."""
+    features = review.features(study.settings.survival.features == "labels")
+    leaves = [leaf for leaf, counts_towards in features.items() if counts_towards == feature]
 
-    def tiles_in_cluster(entry: Entry) -> int:
+    def tiles_in_it(entry: Entry) -> int:
         counts = cohort.counts[entry.result.result_id]
-        return sum(
-            n for c, n in zip(counts.cluster, counts.n_tiles, strict=True) if str(c) == cluster
-        )
+        pairs = zip(counts.leaf, counts.n_tiles, strict=True)
+        return sum(n for leaf, n in pairs if review.leaves[leaf] in leaves)
 
     candidates = []
-    for entry in heapq.nlargest(_SLIDES_SEARCHED, usable(cohort.roster), key=tiles_in_cluster):
-        place = assignment_place(model.model_id, entry.result.result_id)
+    for entry in heapq.nlargest(_SLIDES_SEARCHED, usable(cohort.roster), key=tiles_in_it):
+        place = assignment_place(review.tree_id, entry.result.result_id)
         assigned = read_assignment(study.storage / place)
-        members = np.flatnonzero(assigned["cluster"].to_numpy() == cluster)
+        members = np.flatnonzero(np.isin(assigned["cluster"].to_numpy(), leaves))
         distance = assigned["distance"].to_numpy()
         nearest = members[np.argsort(distance[members])][:_TILES_SHOWN]
         candidates += [(rank, distance[tile], entry, tile) for rank, tile in enumerate(nearest)]
@@ -47,6 +46,8 @@ def typical_tiles(
 
 
 def _picture(study: Study, entry: Entry, tile_id: int) -> bytes | None:
+    if not entry.slide.found:
+        return None
     stored = read_tiles(result_folder(study.storage, entry.result.result_id), ["x", "y", "size"])
     x, y, size = (column[tile_id].as_py() for column in stored.columns)
     path, settings = (

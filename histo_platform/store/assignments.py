@@ -1,5 +1,6 @@
-"""One slide's tiles assigned to one model's clusters, with counts that spare reading them again."""
+"""One slide's tiles assigned to one tree of clusters, with counts that spare reading them again."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -16,24 +17,26 @@ class Counts:
     """Tiles for each core and cluster that has any. Core -1 holds the tiles outside cores."""
 
     core: list[int]
-    cluster: list[int]
+    leaf: list[int]
+    """Places in the list of leaf clusters."""
     n_tiles: list[int]
     n_far: int
     """Tiles beyond the model's `far_distance`."""
 
 
 def write_assignment(
-    folder: Path, cluster: np.ndarray, distance: np.ndarray, counts: Counts
+    folder: Path,
+    tiles: pa.Table,
+    names: Sequence[str],
+    leaf: np.ndarray,
+    distance: np.ndarray,
+    counts: Counts,
 ) -> None:
-    table = pa.table(
-        {
-            "tile_id": np.arange(len(cluster), dtype=np.int32),
-            "cluster": pa.array(cluster).cast(pa.string()),
-            "distance": distance.astype(np.float32),
-        }
-    )
+    """`tiles` says where each lies, so that labels keep their meaning once the tiling is gone."""
+    table = tiles.append_column("cluster", pa.array(names).take(leaf))
+    table = table.append_column("distance", pa.array(distance.astype(np.float32)))
     with new_folder(folder) as unfinished:
-        pq.write_table(table, unfinished / TILE_CLUSTERS, use_dictionary=["cluster"])
+        pq.write_table(table, unfinished / TILE_CLUSTERS)
         write_json(unfinished / COUNTS, asdict(counts))
 
 

@@ -12,6 +12,10 @@ from histo_platform.store.schemas import TABLES
 from histo_platform.store.schemas.table import Table
 
 PER_TILE = ("tiles", "embeddings", "tile_clusters")
+_DERIVED = {
+    "tile_labels": "SELECT slide_id, tile_id, label FROM tile_clusters JOIN clusters "
+    "USING (cluster) WHERE label IS NOT NULL"
+}
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,11 @@ class Contents:
 def fill_catalog(catalog: duckdb.DuckDBPyConnection, storage: Path, contents: Contents) -> None:
     """Replace the product's tables, and leave whatever else the file holds."""
     catalog.begin()
-    for table in sorted(TABLES.values(), key=lambda table: table.name in PER_TILE):
+    for table in sorted(TABLES.values(), key=lambda table: table.name in (*PER_TILE, *_DERIVED)):
         files = contents.files.get(table.name, [])
-        if table.name in PER_TILE:
+        if table.name in (*PER_TILE, *_DERIVED):
             kind = "VIEW"
-            query = _per_tile_query(table, storage, files, contents.dim)
+            query = _DERIVED.get(table.name) or _per_tile_query(table, storage, files, contents.dim)
             catalog.execute(f"CREATE OR REPLACE VIEW {table.name} AS {query}")
         else:
             kind = "TABLE"

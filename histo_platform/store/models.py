@@ -37,9 +37,16 @@ class ModelState:
     """Cohorts present at the first fit: the default for `fit_on`."""
     in_use: str | None = None
     frozen: bool = False
-    ever_frozen: list[str] = field(default_factory=list)
-    """Models that people may have built on; their assignments are never collected."""
     refit_requested: bool = False
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The assignments of a model when it was last published."""
+
+    tree_id: str
+    results: dict[str, str]
+    """By the hash of a slide's content."""
 
 
 def read_state(study: Study) -> ModelState:
@@ -61,6 +68,15 @@ def write_model(study: Study, model: ClusterModel, centroids: np.ndarray) -> Non
     with new_folder(_folder(study) / model.model_id) as unfinished:
         np.save(unfinished / "centroids.npy", centroids)
         write_json(unfinished / "model.json", asdict(model))
+
+
+def read_coverage(study: Study, model_id: str) -> Coverage | None:
+    fields = read_json(_folder(study) / f"coverage-{model_id}.json")
+    return Coverage(**fields) if fields else None
+
+
+def write_coverage(study: Study, model_id: str, coverage: Coverage) -> None:
+    write_json(_folder(study) / f"coverage-{model_id}.json", vars(coverage))
 
 
 def read_centroids(study: Study, model_id: str) -> np.ndarray:

@@ -19,8 +19,8 @@ def result_place(result_id: str) -> str:
     return f"{RESULTS}/result={result_id}"
 
 
-def assignment_place(model_id: str, result_id: str) -> str:
-    return f"{ASSIGNMENTS}/{model_id}/result={result_id}"
+def assignment_place(tree_id: str, result_id: str) -> str:
+    return f"{ASSIGNMENTS}/{tree_id}/result={result_id}"
 
 
 def tables_place(tables_id: str) -> str:

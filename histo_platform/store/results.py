@@ -83,11 +83,24 @@ def read_tiles(folder: Path, columns: list[str]) -> pa.Table:
     return pq.ParquetFile(folder / TILES).read(columns, use_threads=False)
 
 
-def read_embeddings(folder: Path, groups: Sequence[int] | None = None) -> Iterator[np.ndarray]:
-    """float32 (n, dim) for each row group, or for the chosen ones, so memory stays bounded."""
+def read_half_embeddings(folder: Path, groups: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+    """float16 (n, dim) for each row group, or for the chosen ones, so memory stays bounded."""
     with pq.ParquetFile(folder / EMBEDDINGS) as file:
         for group in range(file.num_row_groups) if groups is None else groups:
             table = file.read_row_group(group, ["embedding"], use_threads=False)
             vectors = table["embedding"].combine_chunks()
-            values = vectors.flatten().cast(pa.float32()).to_numpy()
-            yield values.reshape(-1, vectors.type.list_size)
+            yield vectors.flatten().to_numpy().reshape(-1, vectors.type.list_size)
+
+
+def read_embeddings(folder: Path, groups: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+    """The same as float32."""
+    return map(widen, read_half_embeddings(folder, groups))
+
+
+def widen(rows: np.ndarray) -> np.ndarray:
+    """float16 to float32. OpenCV does it in vector instructions, and NumPy one value at a time."""
+    import cv2
+
+    if rows.size <= 4:  # OpenCV would take it for one pixel.
+        return rows.astype(np.float32)
+    return cv2.multiply(rows, (1.0,), dtype=cv2.CV_32F)

@@ -39,19 +39,15 @@ class Embedder:
     def __init__(self, assignment: Assignment, say: Callable[[Message], None]) -> None:
         self._assignment = assignment
         self._say = say
-        self._jobs: queue.Queue[SlideJob] = queue.Queue(_HASHED_AHEAD)
+        self._jobs: queue.Queue[SlideJob | None] = queue.Queue(_HASHED_AHEAD)
         self._lock = threading.Lock()
         # Each job's tasks: the first is being embedded, and any others are copies of it.
         self._waiting: dict[str, list[Task]] = {}
 
     def serve(self, tasks: Iterable[Task]) -> None:
-        """Returns only after a fatal error."""
-        logger = logging.getLogger("histo_platform")
-        logger.addHandler(_Forward(self._say))
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+        """Returns when the tasks end, or after a fatal error."""
         self._say(Started())
-        threading.Thread(target=self._admit_all, args=(tasks,), daemon=True).start()
+        threading.Thread(target=self._feed, args=(tasks,), daemon=True).start()
         try:
             encoder = self._load_encoder()
         except HistoError as error:
@@ -85,6 +81,10 @@ class Embedder:
         encoder.engine(size, size, self._assignment.expected_tiles)
         self._say(Ready(device, others))
         return encoder
+
+    def _feed(self, tasks: Iterable[Task]) -> None:
+        self._admit_all(tasks)
+        self._jobs.put(None)
 
     def _admit_all(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
@@ -155,6 +155,14 @@ def _has_changed(task: Task) -> bool:
         return True
     now = sum(stat.st_size for stat in stats), max(stat.st_mtime_ns for stat in stats)
     return now != (task.found.size, task.found.mtime_ns)
+
+
+def forward_log(say: Callable[[Message], None]) -> None:
+    """Send this process's log to the supervisor, which shows it to the user."""
+    logger = logging.getLogger("histo_platform")
+    logger.addHandler(_Forward(say))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
 
 
 class _Forward(logging.Handler):

@@ -73,8 +73,9 @@ def _serve_parent() -> None:
             _write(answers, message)
 
     threading.Thread(target=listen, daemon=True).start()
-    from histo_platform.pipeline.workers.embedder import Embedder
+    from histo_platform.pipeline.workers.embedder import Embedder, forward_log
 
+    forward_log(say)
     Embedder(assignment, say).serve(iter(tasks.get, None))
 
 

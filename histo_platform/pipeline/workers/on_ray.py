@@ -77,8 +77,9 @@ class EmbeddingActor:
 
     def _serve(self, assignment: Assignment) -> None:
         try:
-            from histo_platform.pipeline.workers.embedder import Embedder
+            from histo_platform.pipeline.workers.embedder import Embedder, forward_log
 
+            forward_log(self._messages.put)
             if assignment.storage.is_dir():
                 Embedder(assignment, self._messages.put).serve(iter(self._tasks.get, None))
             else:

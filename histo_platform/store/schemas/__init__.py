@@ -1,5 +1,7 @@
 """Every SQL table, declared once."""
 
-from histo_platform.store.schemas import clusters, outcomes, slides
+from histo_platform.store.schemas import clusters, labels, outcomes, slides
 
-TABLES = {table.name: table for module in (slides, clusters, outcomes) for table in module.TABLES}
+TABLES = {
+    table.name: table for module in (slides, clusters, labels, outcomes) for table in module.TABLES
+}

@@ -16,14 +16,19 @@ CLUSTERS = Table(
     (
         CLUSTER,
         Column("parent", "VARCHAR", "The cluster that this one was split from, if any"),
-        Column("n_tiles", "BIGINT", "Tiles assigned to it, over all cohorts"),
-        Column("label", "VARCHAR", "What a reviewer called it, if anything"),
+        Column("n_tiles", "BIGINT", "Tiles in it or in its parts, over all cohorts"),
+        Column("label", "VARCHAR", "What a reviewer called it, or else its parent"),
+        Column("is_leaf", "BOOLEAN", "False once it has been split"),
+        Column("artefact", "BOOLEAN", "Marked as an artefact, and so left out of fractions"),
+        Column("n_patients", "INTEGER", "Patients with a tile in it"),
+        Column("suggested_label", "VARCHAR", "Its tiles' commonest label before the last refit"),
+        Column("suggested_share", "DOUBLE", "Share of its tiles that had that label"),
     ),
 )
 
 TILE_CLUSTERS = Table(
     "tile_clusters",
-    "The nearest cluster of each tile",
+    "The leaf cluster of each tile",
     (
         SLIDE_ID,
         TILE_ID,
@@ -34,13 +39,13 @@ TILE_CLUSTERS = Table(
 
 CLUSTER_FRACTIONS = Table(
     "cluster_fractions",
-    "Each patient's share of tiles in each cluster, pooled over slides or cores; zeros included",
+    "Each patient's share of tiles in each leaf cluster that is no artefact; zeros included",
     (
         COHORT,
         PATIENT_ID,
         CLUSTER,
         Column("n_tiles", "INTEGER", "The patient's tiles in this cluster"),
-        Column("fraction", "DOUBLE", "Their share of all the patient's tiles; sums to 1"),
+        Column("fraction", "DOUBLE", "Their share, pooled over slides or cores; sums to 1"),
     ),
 )
 
@@ -50,6 +55,7 @@ COHORT_PROVENANCE = Table(
     (
         COHORT,
         Column("model_id", "VARCHAR", "The cluster model"),
+        Column("last_edit", "INTEGER", "The last row of label_history that the results rest on"),
         Column("model", "VARCHAR", "Its k, encoder, tiling, cohorts and code version, as JSON"),
         Column("settings", "VARCHAR", "The survival settings and the cohort's own, as JSON"),
         Column("clinical_hash", "VARCHAR", "XXH3-128 of the clinical files' bytes"),

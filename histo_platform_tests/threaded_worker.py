@@ -1,0 +1,33 @@
+"""The real worker's logic in a thread, which spares each test the import of torch."""
+
+import queue
+import threading
+
+from histo_platform.pipeline.ingest import assignment_for
+from histo_platform.pipeline.workers.embedder import Embedder
+from histo_platform.pipeline.workers.messages import Died
+from histo_platform.pipeline.workers.supervisor import Supervisor
+
+
+class ThreadedWorker:
+    def __init__(self, assignment):
+        self.tasks, self.messages = queue.SimpleQueue(), queue.SimpleQueue()
+        self.send, self.receive = self.tasks.put, self.messages.get
+        embedder = Embedder(assignment, self.messages.put)
+        self.thread = threading.Thread(target=self._serve, args=(embedder,), daemon=True)
+        self.thread.start()
+
+    def _serve(self, embedder):
+        try:
+            embedder.serve(iter(self.tasks.get, None))
+        finally:
+            self.messages.put(Died())
+
+    def kill(self):
+        self.tasks.put(None)
+        self.thread.join(30)
+
+
+def start_threaded_workers(plan, slides):
+    assignment = assignment_for(plan, slides)
+    return Supervisor([lambda: ThreadedWorker(assignment)], timeout_seconds=120)
