@@ -59,7 +59,7 @@ def test_a_spot_stays_in_its_place_at_any_offset_and_downsample(x, y, downsample
 
 @pytest.mark.parametrize("mpp", [0.4862, 0.2527])
 def test_each_stored_tile_is_decoded_once(path, monkeypatch, mpp):
-    tiling, decode, rows = TileSettings(size=32, overlap=0.5), simplejpeg.decode_jpeg, []
+    tiling, decode, rows = TileSettings(size=32), simplejpeg.decode_jpeg, []
 
     def counting(data, min_height, min_width, **options):
         rows.append(min_height // min_width)
@@ -67,6 +67,7 @@ def test_each_stored_tile_is_decoded_once(path, monkeypatch, mpp):
 
     with open_slide(path, mpp) as slide:
         grid = plan_tiles(slide, tiling)
+    monkeypatch.setattr("histo_platform.slides.blocks.MAX_BLOCK_TILES", 128)
     monkeypatch.setattr(simplejpeg, "decode_jpeg", counting)
     with open_slide(path, mpp) as slide:
         blocks = tile_blocks(slide, grid, tiling)
@@ -74,7 +75,7 @@ def test_each_stored_tile_is_decoded_once(path, monkeypatch, mpp):
             block.read()
     assert len(blocks) >= 4
     assert sorted(np.concatenate([block.indices for block in blocks])) == list(range(len(grid)))
-    assert max(map(len, blocks)) <= 256
+    assert max(map(len, blocks)) <= 128
     assert sum(rows) == 36
 
 
