@@ -60,6 +60,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
+def inert(text: str) -> str:
+    """A cell to be written, which a spreadsheet will not run as a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
 def is_missing(text: str) -> bool:
     """True for an empty cell and for NA, n/a, -, ?, [Not Available] and the like."""
     return name_key(text) in _MISSING and text not in ("+", "++", "+++")

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from histo_platform.reports import drawing
 from histo_platform.reports.drawing import AMBER, BLUE, GREEN, GREY, INK, ORANGE, SKY
 from histo_platform.reports.performance_figures import panel_title
-from histo_platform.reports.verdicts import Row, Tables, capitalised, p_text, rows_of
+from histo_platform.reports.verdicts import Row, Tables, capitalised, p_statement, rows_of
 
 _PALETTES = {2: (BLUE, ORANGE), 3: (BLUE, AMBER, ORANGE)}
 _MAX_FOREST_TERMS = 40
@@ -36,8 +36,7 @@ def curves_figure(tables: Tables, incidence: bool = False) -> Figure:
         axes.set(title=panel_title(row["baseline"]), ylim=(0, 1.02))
         axes.set_ylabel("Cumulative incidence" if incidence else "Survival")
         if not incidence and row["log_rank_p_value"] is not None:
-            p = p_text(row["log_rank_p_value"])
-            label = f"Log-rank p {p if p[0] == '<' else f'= {p}'}"
+            label = f"Log-rank {p_statement(row['log_rank_p_value'])}"
             axes.text(0.03, 0.03, label, size=8, transform=axes.transAxes)
     return figure
 

@@ -25,7 +25,8 @@ def methods_paragraph(methods: Methods, tables: Tables, exploratory: bool) -> st
         f"Slides were cut into tiles of {tiles.size} pixels at {tiles.mpp:g} µm per pixel, with "
         f"{tiles.overlap:.0%} overlap and at least {tiles.min_tissue:.0%} tissue, and embedded "
         f"with {methods.encoder}. Mini-batch k-means (k = {methods.k}) was fitted, without "
-        f"outcomes, on normalised embeddings from {', '.join(methods.fit_cohorts)}. Each patient "
+        f"outcomes, on normalised embeddings from cohort{'s' * (len(methods.fit_cohorts) > 1)} "
+        f"{', '.join(methods.fit_cohorts)}. Each patient "
         "was described by the fraction of their tiles, pooled over slides, in each cluster."
     ]
     if methods.survival.features == "labels":

@@ -43,6 +43,10 @@ def p_text(p_value: float) -> str:
     return f"{p_value:.3f}" if p_value < 0.1 else f"{p_value:.2f}"
 
 
+def p_statement(p_value: float) -> str:
+    return f"p {'= ' * (p_value >= 0.001)}{p_text(p_value)}"
+
+
 def opening_sentences(tables: Tables, exploratory: bool = False) -> list[str]:
     """One for each baseline, and one for each external validation."""
     sentences = [verdict(row) for row in rows_of(tables, "survival_summary")]
@@ -61,10 +65,10 @@ def opening_sentences(tables: Tables, exploratory: bool = False) -> list[str]:
 
 
 def verdict(row: Row) -> str:
-    title, p = baseline_title(row["baseline"]), p_text(row["p_value"])
+    title = baseline_title(row["baseline"])
     evidence = (
         f"held-out concordance is {row['c_augmented']:.3f} with {row['features']} and "
-        f"{row['c_baseline']:.3f} without (p {p if p[0] == '<' else f'= {p}'}; "
+        f"{row['c_baseline']:.3f} without (permutation {p_statement(row['p_value'])}; "
         f"{row['n']:,} patients, {row['events']:,} events)"
     )
     if row["adds"]:
@@ -108,7 +112,7 @@ def cautions(row: Row) -> list[str]:
         )
     if row["ph_p_value"] is not None and row["ph_p_value"] < 0.05:
         found.append(
-            f"Hazards may not be proportional (global test, p-value {p_text(row['ph_p_value'])}): "
+            f"Hazards may not be proportional (global test, {p_statement(row['ph_p_value'])}): "
             "read each hazard ratio as an average over the follow-up."
         )
     if row["competing_events"]:

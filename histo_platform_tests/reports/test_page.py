@@ -88,6 +88,7 @@ def test_no_gain_and_an_undefined_horizon_are_said_plainly(tmp_path):
     del cohort.clinical["psa"]
     written, page = report(tmp_path, cohort, horizon_years=40, model="ridge")
     assert written.sentences[0].startswith("Histology does not add to grade group")
+    assert "nothing but chance" in page
     assert "at 40 years are undefined" in page and "calibration" not in written.figures
     assert "Undefined" in (tmp_path / "comparison.svg").read_text(encoding="utf-8")
 
