@@ -1,5 +1,6 @@
 """What the readers of outline files return."""
 
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,7 @@ class Drawing:
 def polygon(*rings: object) -> shapely.Geometry:
     """From an outer ring and its holes, each (n, 2). Empty if it encloses nothing."""
     points = [np.array(ring, np.float64, ndmin=2)[:, :2] for ring in rings]
-    if not all(np.isfinite(ring).all() for ring in points):
+    if not all((np.abs(ring) < 1e9).all() for ring in points):
         raise ValueError("a coordinate is not a number")
     if not points or len(points[0]) < 3:
         return shapely.Polygon()
@@ -36,4 +37,5 @@ def polygon(*rings: object) -> shapely.Geometry:
 
 
 def tidy(label: object) -> str | None:
-    return (" ".join(str(label).split()) or None) if label is not None else None
+    printable = "".join(c if c.isprintable() else " " for c in str("" if label is None else label))
+    return " ".join(unicodedata.normalize("NFC", printable).split()) or None

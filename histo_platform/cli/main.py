@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from histo_platform import __version__
-from histo_platform.cli import clusters, demo, init, maintenance, run, serve, sql, status
+from histo_platform.cli import clusters, demo, exchange, init, maintenance, run, serve, sql, status
 from histo_platform.errors import HistoError, SettingsError
 
 
@@ -36,6 +36,9 @@ class Commands(click.Group):
         status.status,
         sql.sql,
         clusters.clusters,
+        exchange.export,
+        exchange.import_,
+        exchange.regions,
         maintenance.doctor,
         maintenance.gc,
     ],

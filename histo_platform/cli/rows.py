@@ -11,6 +11,8 @@ from typing import Any
 
 import click
 
+from histo_platform.sheets import inert
+
 MOST_TABLE_ROWS = 1000
 _LIST_ITEMS_SHOWN = 4
 
@@ -38,9 +40,7 @@ def printable(text: str) -> str:
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, list | tuple | dict):
         return json.dumps(_json_value(value), default=str)
-    # A spreadsheet would run it as a formula.
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
+    return inert(value) if isinstance(value, str) else value
 
 
 def _json_value(value: Any) -> Any:

@@ -31,6 +31,9 @@ def describe_cohort(
         }
         described["tile_clusters"] = fractions.id, assigned
         described["cluster_fractions"] = fractions.id, _fractions(fractions)
+    if purity := steps.get("purity"):
+        shares = {"tiles in pure clusters": table(purity.table("purity_summary").to_dicts())}
+        described["cluster_purity"] = purity.id, shares | _bullets("notes", purity.facts["notes"])
     if patients := steps.get("patients"):
         counts = {
             name.replace("_", " "): n for name, n in patients.facts.items() if name != "notes"

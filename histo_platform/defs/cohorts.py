@@ -43,6 +43,11 @@ _SPECS = [
         description="Each patient's share of tiles in each cluster, over all their slides.",
     ),
     dg.AssetSpec(
+        "cluster_purity",
+        deps=["tile_clusters"],
+        description="How far each cluster's tiles agree on a label from the annotation files.",
+    ),
+    dg.AssetSpec(
         "patients",
         deps=[_every("slides")],
         description="The cohort's clinical table, checked, with grade group and nomogram scores.",
@@ -55,7 +60,7 @@ _SPECS = [
     ),
     dg.AssetSpec(
         "reports",
-        deps=["survival_models"],
+        deps=["survival_models", "cluster_purity"],
         description="The cohort's report: one self-contained page, and its figures.",
     ),
 ]

@@ -137,7 +137,7 @@ def _events(
         "slides": {
             "cohort": slide.cohort,
             "file": slide.file,
-            "pixels": f"{result.width:,} x {result.height:,}",
+            "pixels": f"{result.width:,} x {result.height:,}" if result.width else None,
             "microns per pixel": result.mpp,
             "scanner": result.scanner,
         },

@@ -10,11 +10,13 @@ from typing import Any
 
 from histo_platform.errors import HistoError, storage_error
 from histo_platform.pipeline import cohort_steps
+from histo_platform.pipeline.annotating import annotate_cohort, purity_step
 from histo_platform.pipeline.assigning import assign_slides
 from histo_platform.pipeline.cluster_model import ModelUpdate, update_model
 from histo_platform.pipeline.cohort_state import CohortState
 from histo_platform.pipeline.plan import CohortPlan, Plan, make_plan
 from histo_platform.pipeline.publication import publish_study
+from histo_platform.pipeline.regions import attach_regions
 from histo_platform.pipeline.review import Review, play
 from histo_platform.pipeline.roster import make_roster, usable
 from histo_platform.store.cohort_tables import Stored
@@ -68,6 +70,9 @@ def _analyse_cohort(
         from histo_platform.pipeline.microarrays import credit_microarrays
 
         credit_microarrays(study, cohort, tma)
+    attach_regions(study, cohort)
+    if plan.annotations:
+        _attempt(cohort, "tile_annotations", lambda: annotate_cohort(study, cohort))
     if plan.clinical_hash:
         _attempt(cohort, "patients", lambda: cohort_steps.patients_step(study, cohort))
     if not model or not usable(cohort.roster):
@@ -77,6 +82,7 @@ def _analyse_cohort(
     cohort.steps["cluster_fractions"] = cohort_steps.fractions_step(study, cohort, review, False)
     if any(node.label for node in review.nodes.values()):
         cohort.steps["label_fractions"] = cohort_steps.fractions_step(study, cohort, review, True)
+    _attempt(cohort, "purity", lambda: purity_step(study, cohort, review.tree_id))
     if "patients" in cohort.steps:
         _attempt(
             cohort, "survival_models", lambda: cohort_steps.survival_step(study, cohort, review)
@@ -84,7 +90,8 @@ def _analyse_cohort(
         if plan.pending and "survival_models" not in cohort.steps:
             cohort.notes.append("Survival models wait until every slide is embedded.")
     elif not plan.clinical_hash:
-        cohort.notes.append("No clinical table, so this cohort stops at cluster fractions.")
+        last = "cluster fractions" + " and purity" * ("purity" in cohort.steps)
+        cohort.notes.append(f"No clinical table, so this cohort stops at {last}.")
     return cohort
 
 
@@ -95,9 +102,11 @@ def _validate_and_report(
     model: ClusterModel,
     review: Review,
 ) -> None:
-    if "survival_models" not in cohort.steps:
+    is_modelled = "survival_models" in cohort.steps
+    if not is_modelled and "purity" not in cohort.steps:
         return
-    if source := cohorts.get(study.settings.cohort(cohort.name).validate_with or ""):
+    source = cohorts.get(study.settings.cohort(cohort.name).validate_with or "")
+    if source and is_modelled:
         _attempt(
             cohort,
             "validation",

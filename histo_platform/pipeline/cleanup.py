@@ -9,6 +9,7 @@ from histo_platform.store.label_log import read_edits
 from histo_platform.store.models import read_coverage
 from histo_platform.store.publishing import prune_snapshots
 from histo_platform.store.records import read_records
+from histo_platform.store.regions import region_places
 from histo_platform.store.snapshots import snapshots
 from histo_platform.store.study import Study
 
@@ -27,6 +28,7 @@ def collect_garbage(study: Study, dry_run: bool = False) -> list[Freed]:
     storage = study.storage
     current = snapshots(study)[-1:] if dry_run else snapshots(study)
     used = {place for snapshot in current for place in read_json(snapshot.uses_file) or []}
+    used |= region_places(study)
     for record in read_records(study).values():
         if record.result:
             used.add(places.result_place(record.result.result_id))

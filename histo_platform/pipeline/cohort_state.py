@@ -26,8 +26,6 @@ class CohortState:
     """By result: its tiles in each cluster."""
     core_patients: dict[str, dict[int, str]] = field(default_factory=dict)
     """By microarray slide: the patient of each core that has one."""
-    tile_files: dict[str, list[str]] = field(default_factory=dict)
-    """By per-tile table: further stored files, relative to the storage folder."""
     report_files: dict[str, Path] = field(default_factory=dict)
     """By path in the cohort's report folder: the stored file that goes there."""
 

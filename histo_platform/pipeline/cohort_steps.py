@@ -134,8 +134,10 @@ def validation_step(
 def report_step(study: Study, cohort: CohortState, model: ClusterModel, review: Review) -> Stored:
     settings = study.settings
     synthetic = settings.cohort(cohort.name).synthetic
-    names = ("patients", "survival_models", "validation")
-    sources = [cohort.steps[name] for name in names if name in cohort.steps]
+    names = (
+        ["patients", "survival_models", "validation"] if "survival_models" in cohort.steps else []
+    )
+    sources = [cohort.steps[name] for name in [*names, "purity"] if name in cohort.steps]
 
     def compute(folder: Path) -> Computed:
         from histo_platform.pipeline.sample_tiles import typical_tiles

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from histo_platform.pipeline.planned_slide import PlannedSlide
-from histo_platform.pipeline.recipe import Recipe
+from histo_platform.pipeline.recipe import Recipe, embedding_space
 from histo_platform.slides.formats import SlideFile
-from histo_platform.store.records import SlideRecord
+from histo_platform.store.records import SlideRecord, SlideResult, read_records
 from histo_platform.store.study import Study
 
 IMPORTED = ".imported"
@@ -27,12 +27,31 @@ def import_recipe(space: Mapping[str, Any]) -> Recipe:
     )
 
 
-def import_refusal(record: SlideRecord, space: Mapping[str, Any]) -> str | None:
-    if record.recipe_id == import_recipe(space).id:
+def import_refusal(record: SlideRecord, recipe: Recipe) -> str | None:
+    if record.recipe_id == recipe.id:
         return None
     return (
         "Its embeddings were imported under another [encoder], or [tiles] size or mpp, and cannot "
         "be mixed with these. Restore the settings, or drop it with `histo import remove`."
+    )
+
+
+def an_import(study: Study) -> SlideResult | None:
+    """One that stands for all that fit the settings."""
+    recipe_id = import_recipe(embedding_space(study)).id
+    results = [r.result for r in read_records(study).values() if r.recipe_id == recipe_id]
+    return max(filter(None, results), key=lambda result: result.weights_hash, default=None)
+
+
+def mixing_fault(embedded: SlideResult | None, imported: SlideResult | None) -> str | None:
+    """Another tool may mean another model by the same name."""
+    if not embedded or not imported:
+        return None
+    if embedded.dim == imported.dim and imported.weights_hash in ("", embedded.weights_hash):
+        return None
+    return (
+        "The study's imported embeddings come from another model than the one that runs here "
+        "under that name, and cannot be mixed with its. Import this slide's embeddings too."
     )
 
 

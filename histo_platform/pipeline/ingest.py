@@ -6,6 +6,7 @@ from functools import partial
 
 from histo_platform.embedding.job import SlideJob
 from histo_platform.errors import SettingsError
+from histo_platform.pipeline.imported import an_import, mixing_fault
 from histo_platform.pipeline.pace import read_pace
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
@@ -65,8 +66,11 @@ def ingest(
 ) -> Iterator[Ingested]:
     """The caller holds the writer's lock. Slides come back in the order that they finish."""
     by_id = {slide.slide_id: slide for slide in slides}
+    imported = an_import(study)
     for finished in workers.process([_task(study, slide) for slide in slides], on_progress):
         slide = by_id[finished.key]
+        if fault := mixing_fault(finished.result, imported):
+            finished = replace(finished, result=None, reason=fault)
         if finished.result or finished.reason:
             record = _record(slide, finished)
             commit_record(study, record)

@@ -62,7 +62,9 @@ def _credit(
         )
     except SheetError as error:
         fault = str(error)
-    overview = draw_cores((stored / THUMBNAIL).read_bytes(), entry.result.width, cores, credits)
+    overview = draw_cores(
+        (stored / THUMBNAIL).read_bytes(), entry.result.width or 0, cores, credits
+    )
     (folder / _OVERVIEW).write_bytes(overview)
     if credits is None:
         return Computed(facts={"fault": fault})

@@ -6,11 +6,14 @@ import shlex
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import histo_platform
+from histo_platform.annotations.files import annotation_files, annotation_stamps
 from histo_platform.clinical.files import clinical_files
 from histo_platform.errors import SettingsError, SheetError
+from histo_platform.pipeline.imported import import_recipe, import_refusal, pair_imports
 from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
 from histo_platform.pipeline.recipe import embedding_space, recipes_for
 from histo_platform.pipeline.review import Review, play
@@ -20,6 +23,7 @@ from histo_platform.store.files import digest, hash_files
 from histo_platform.store.label_log import Edit, read_edits
 from histo_platform.store.models import ModelState, read_model, read_state
 from histo_platform.store.records import SlideRecord, read_records
+from histo_platform.store.regions import read_region_sets
 from histo_platform.store.snapshots import has_edits_to_carry, published_summary
 from histo_platform.store.study import Study
 from histo_platform.tma.sheet_files import layout_files
@@ -39,6 +43,8 @@ class CohortPlan:
     """Slides whose files are gone, but which stay until the user confirms it."""
     notes: list[str] = field(default_factory=list)
     clinical_hash: str | None = None
+    annotations: dict[str, list[Path]] = field(default_factory=dict)
+    """By slide file."""
     inputs_id: str = ""
     """Changes whenever this cohort's tables may."""
 
@@ -83,7 +89,7 @@ class Plan:
     @property
     def shared_id(self) -> str:
         """Changes whenever every cohort's tables may."""
-        settings = self.study.settings.model_dump(include={"clusters", "survival"})
+        settings = self.study.settings.model_dump(include={"clusters", "annotations", "survival"})
         return digest(ANALYSIS_VERSION, self.space, settings, asdict(self.models), len(self.edits))
 
     @cached_property
@@ -130,6 +136,8 @@ def make_plan(study: Study, confirmed_removals: tuple[str, ...] = ()) -> Plan:
             f"{study.root} has {count:,} slides, and the limit is {MAX_SLIDES:,}. If these are "
             "ready-cut tiles, set tile_folders = true for their cohort; else split the study."
         )
+    for name in names:
+        records[name] = pair_imports(records[name], found[name], space)
     # A file that turns up under a new name with the same size and time was moved, not lost.
     arrived = {
         (file.size, file.mtime_ns)
@@ -188,7 +196,9 @@ def _plan_cohort(
     if not found and not os.access(study.slides_folder(name), os.R_OK):
         notes.append(f"The folder {study.slides_folder(name)} is missing or cannot be read.")
     removed = [record.slide_id for record in gone if record.file not in files]
-    cohort = CohortPlan(name, slides, removed, len(held), notes, _clinical_hash(study, name))
+    annotations = annotation_files(study.cohort_folder(name), [(s.file, s.stem) for s in slides])
+    clinical_hash = _clinical_hash(study, name)
+    cohort = CohortPlan(name, slides, removed, len(held), notes, clinical_hash, annotations)
     return replace(cohort, inputs_id=_inputs_id(study, cohort))
 
 
@@ -205,10 +215,15 @@ def _plan_slides(
     except SheetError as error:
         sheet, sheet_fault = SlideSheet(), str(error)
     recipes = cache(lambda mpp: recipes_for(study, space, cohort, mpp))
+    of_imports = import_recipe(space)
     slides = []
     for file, found in sorted(files.items()):
         stated = sheet.by_file.get(file, Stated())
-        patient, refusal = stated.patient_id, (found and found.unsupported) or sheet_fault
+        record = records.get(file)
+        fitting, unfit = recipes(stated.mpp), found and found.unsupported
+        if record and record.imported:
+            fitting, unfit = [of_imports], import_refusal(record, of_imports)
+        patient, refusal = stated.patient_id, unfit or sheet_fault
         if not patient and settings.patient_pattern and not settings.tma:
             patient = _patient_by_pattern(settings.patient_pattern, file)
             if not patient:
@@ -222,8 +237,8 @@ def _plan_slides(
                 cohort=cohort,
                 file=file,
                 found=found,
-                record=records.get(file),
-                recipes=recipes(stated.mpp),
+                record=record,
+                recipes=fitting,
                 stated_patient=patient,
                 refusal=refusal,
             )
@@ -255,5 +270,6 @@ def _inputs_id(study: Study, cohort: CohortPlan) -> str:
     return digest(
         [slide.state for slide in cohort.slides if not slide.stale],
         [cohort.held, cohort.notes, cohort.clinical_hash, layouts],
+        [annotation_stamps(cohort.annotations), read_region_sets(study, cohort.name)],
         settings.model_dump(),
     )

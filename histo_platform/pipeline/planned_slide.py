@@ -28,12 +28,18 @@ class PlannedSlide:
     refusal: str | None
     """Why it fails without being opened."""
 
+    @property
+    def stem(self) -> str:
+        return self.found.stem if self.found else self.record.stem if self.record else self.file
+
     @cached_property
     def file_is_unchanged(self) -> bool:
         if not self.record:
             return False
         seen = (self.record.size, self.record.mtime_ns)
-        return not self.found or (self.found.size, self.found.mtime_ns) == seen
+        if self.record.imported or not self.found:
+            return True
+        return (self.found.size, self.found.mtime_ns) == seen
 
     @cached_property
     def current(self) -> SlideRecord | None:

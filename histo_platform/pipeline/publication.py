@@ -49,11 +49,6 @@ def publish_study(
     files["tiles"] = [f"{place}/{places.TILES}" for place in of_slides]
     files["embeddings"] = [f"{place}/{places.EMBEDDINGS}" for place in of_slides]
     files["tile_clusters"] = [f"{place}/{places.TILE_CLUSTERS}" for place in assigned]
-    further = set()
-    for cohort in cohorts:
-        for table, paths in cohort.tile_files.items():
-            files[table] += paths
-            further |= {path.rpartition("/")[0] for path in paths}
     for step in stored:
         for table in step.table_names:
             files[table].append(f"{step.place}/{table}.parquet")
@@ -87,7 +82,7 @@ def publish_study(
         _place_reports(study, cohorts)
         if model:
             write_coverage(study, model.model_id, coverage)
-        uses = [*of_slides, *assigned, *further, *(step.place for step in stored)]
+        uses = [*of_slides, *assigned, *(step.place for step in stored)]
         publish(study, Contents(dim, rows, files), summary, uses)
     return summary
 

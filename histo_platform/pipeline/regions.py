@@ -13,8 +13,10 @@ from histo_platform.store.study import Study
 
 def region_encoder_id(study: Study) -> str:
     """All the settings that shape a region's embedding."""
-    tiles = study.settings.tiles
-    return digest(embedding_space(study)["encoder"], tiles.size, tiles.srgb)
+    space, tiles = embedding_space(study), study.settings.tiles
+    if space["encoder"]["normalize"] == "slide":  # measured on the slide's tiles
+        return digest(space)
+    return digest(space["encoder"], tiles.size, tiles.srgb)
 
 
 def attach_regions(study: Study, cohort: CohortState) -> None:

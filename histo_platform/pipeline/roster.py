@@ -73,8 +73,7 @@ def _patients_by_stem(slides: list[PlannedSlide]) -> dict[str, str]:
     sharing: dict[str, list[PlannedSlide]] = defaultdict(list)
     for slide in slides:
         if not slide.stated_patient:
-            stem = slide.found.stem if slide.found else slide.record and slide.record.stem
-            sharing[stem or slide.file].append(slide)
+            sharing[slide.stem].append(slide)
     patients = {}
     for stem, group in sharing.items():
         folders = [PurePosixPath(slide.file).parent for slide in group] if group[1:] else []

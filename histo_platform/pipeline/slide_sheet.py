@@ -42,7 +42,7 @@ def read_slide_sheet(cohort_folder: Path, files: Sequence[str]) -> SlideSheet:
         for column in ("patient_id", "mpp")
     )
     notes = [] if sheet.has("patient_id") else [f"{name} has no 'patient_id' column."]
-    decimal, spellings = decimal_mark(scales), _spellings(files)
+    decimal, spellings = decimal_mark(scales), spellings_of(files)
     by_file: dict[str, Stated] = {}
     unmatched = []
     for row, written, patient, scale in zip(
@@ -50,7 +50,7 @@ def read_slide_sheet(cohort_folder: Path, files: Sequence[str]) -> SlideSheet:
     ):
         where = f"{name}, row {row}"
         stated = Stated(None if is_missing(patient) else patient, _scale(scale, decimal, where))
-        matches = _matches(written, spellings)
+        matches = matching_files(written, spellings)
         if len(matches) > 1:
             raise SheetError(
                 f"{where}: '{written}' could be {matches[0]} or {matches[1]}. "
@@ -82,7 +82,7 @@ def _scale(cell: str, decimal: str | None, where: str) -> float | None:
     return mpp
 
 
-def _spellings(files: Sequence[str]) -> list[dict[str, list[str]]]:
+def spellings_of(files: Sequence[str]) -> list[dict[str, list[str]]]:
     """Files by path, by name, and by either without its ending; then the same in any case."""
     kinds: list[dict[str, list[str]]] = [defaultdict(list) for _ in range(8)]
     for file in files:
@@ -94,11 +94,13 @@ def _spellings(files: Sequence[str]) -> list[dict[str, list[str]]]:
     return kinds
 
 
-def _matches(written: str, spellings: list[dict[str, list[str]]]) -> list[str]:
+def matching_files(written: str, spellings: list[dict[str, list[str]]]) -> list[str]:
     path = written.replace("\\", "/").removeprefix("./")
     # People also paste the path from the cohort's folder, or the whole of it.
     for tail in filter(None, (path, f"/{path}".rpartition("/slides/")[2])):
         for index, kind in enumerate(spellings):
             if found := kind.get(tail if index < 4 else tail.casefold()):
                 return found
-    return []
+    # An import whose slide is not there has no ending, though the sheet may give it one.
+    bare = path.rpartition(".")[0]
+    return spellings[0].get(bare) or spellings[1].get(bare.rpartition("/")[2]) or []

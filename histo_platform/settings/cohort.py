@@ -4,6 +4,7 @@ import re
 
 from pydantic import Field, field_validator
 
+from histo_platform.settings.annotations import CohortAnnotationSettings
 from histo_platform.settings.clinical import ClinicalSettings
 from histo_platform.settings.section import Section
 from histo_platform.settings.tma import TmaSettings
@@ -24,6 +25,7 @@ class CohortSettings(Section):
     synthetic: bool = False
     """Label this cohort's report as synthetic data."""
     clinical: ClinicalSettings = ClinicalSettings()
+    annotations: CohortAnnotationSettings = CohortAnnotationSettings()
     tma: TmaSettings | None = None
 
     @field_validator("patient_pattern")

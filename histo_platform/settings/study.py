@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from histo_platform.errors import SettingsError
+from histo_platform.settings.annotations import AnnotationSettings
 from histo_platform.settings.clusters import ClusterSettings
 from histo_platform.settings.cohort import CohortSettings
 from histo_platform.settings.encoder import EncoderSettings
@@ -23,6 +24,7 @@ class Settings(Section):
     tiles: TileSettings = TileSettings()
     encoder: EncoderSettings = EncoderSettings()
     clusters: ClusterSettings = ClusterSettings()
+    annotations: AnnotationSettings = AnnotationSettings()
     survival: SurvivalSettings = SurvivalSettings()
     arrivals: ArrivalSettings = ArrivalSettings()
     compute: ComputeSettings = ComputeSettings()

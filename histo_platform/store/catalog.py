@@ -12,10 +12,13 @@ from histo_platform.store.schemas import TABLES
 from histo_platform.store.schemas.table import Table
 
 PER_TILE = ("tiles", "embeddings", "tile_clusters")
+# One result may be two cohorts' slides, each with its own of these, so their files name the slide.
+_BY_SLIDE = ("tile_annotations", "region_embeddings")
 _DERIVED = {
     "tile_labels": "SELECT slide_id, tile_id, label FROM tile_clusters JOIN clusters "
     "USING (cluster) WHERE label IS NOT NULL"
 }
+_VIEWS = (*PER_TILE, *_BY_SLIDE, *_DERIVED)
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,9 @@ class Contents:
 def fill_catalog(catalog: duckdb.DuckDBPyConnection, storage: Path, contents: Contents) -> None:
     """Replace the product's tables, and leave whatever else the file holds."""
     catalog.begin()
-    for table in sorted(TABLES.values(), key=lambda table: table.name in (*PER_TILE, *_DERIVED)):
+    for table in sorted(TABLES.values(), key=lambda table: table.name in _VIEWS):
         files = contents.files.get(table.name, [])
-        if table.name in (*PER_TILE, *_DERIVED):
+        if table.name in _VIEWS:
             kind = "VIEW"
             query = _DERIVED.get(table.name) or _per_tile_query(table, storage, files, contents.dim)
             catalog.execute(f"CREATE OR REPLACE VIEW {table.name} AS {query}")
@@ -76,6 +79,9 @@ def _per_tile_query(table: Table, storage: Path, files: Sequence[str], dim: int 
         nulls = ", ".join(f"NULL::{kind} AS {quoted(name)}" for name, kind in types.items())
         return f"SELECT {nulls} WHERE false"
     columns = ", ".join(f"{quoted(name)}::{kind} AS {quoted(name)}" for name, kind in types.items())
+    if table.name in _BY_SLIDE:
+        paths = _file_list(storage, files)
+        return f"SELECT {columns} FROM read_parquet({paths}, hive_partitioning = false)"
     # Files are keyed by content, so the slide comes from a join, which also picks the files.
     return (
         f"SELECT {columns} FROM read_parquet({_file_list(storage, files)}, "

@@ -14,9 +14,10 @@ class SlideResult:
 
     result_id: str
     recipe_id: str
-    mpp: float
-    width: int
-    height: int
+    mpp: float | None
+    """None, like the size, for imported embeddings whose file and slide do not tell."""
+    width: int | None
+    height: int | None
     origin: list[int]
     scanner: str
     n_tiles: int

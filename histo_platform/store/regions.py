@@ -7,7 +7,7 @@ from histo_platform.store.places import tables_place
 from histo_platform.store.study import Study
 
 RegionSets = dict[str, list[dict[str, Any]]]
-"""By name, for each slide: `file`, `stamp`, `content_hash`, `encoder`, `inputs`, `n_regions`."""
+"""By name, for each slide: what it was embedded from, and the `inputs` that name its table."""
 
 
 def read_region_sets(study: Study, cohort: str) -> RegionSets:

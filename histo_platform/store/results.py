@@ -46,9 +46,11 @@ def write_result(
         "x": slide.x.astype(np.int32),
         "y": slide.y.astype(np.int32),
         "size": np.full(n_tiles, slide.size, np.int32),
-        "tissue": slide.tissue.astype(np.float32),
-        "sharpness": slide.sharpness.astype(np.float32),
-        "pen": slide.pen.astype(np.float32),
+        # NaN, which imported tiles have, becomes null.
+        **{
+            name: pa.array(getattr(slide, name).astype(np.float32), from_pandas=True)
+            for name in ("tissue", "sharpness", "pen")
+        },
         "core": pa.array(slide.core.astype(np.int32), mask=slide.core < 0),
     }
     # Elements that cannot be null are read four times as fast.

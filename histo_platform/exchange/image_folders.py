@@ -1,0 +1,108 @@
+"""Labelled tiles as a dataset: a folder of images for each label, and a table of them all."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import simplejpeg
+
+from histo_platform.errors import SettingsError, SlideError
+from histo_platform.exchange.outcome import Outcome, failed
+from histo_platform.exchange.pixels import open_planned, read_square
+from histo_platform.exchange.published import Published, check_destination
+from histo_platform.machine import cpu_count
+from histo_platform.sheets import inert
+from histo_platform.slides.formats import is_hidden
+from histo_platform.slides.slide import Slide
+from histo_platform.store.files import digest
+from histo_platform.store.reading import open_catalog
+
+SHEET = "labels.csv"
+_COLUMNS = ("path", "label", "cohort", "patient_id", "slide_id", "tile_id", "x", "y", "size")
+_JPEG_QUALITY = 95
+_WINDOWS_DEVICES = re.compile(r"(?i)con|prn|aux|nul|(com|lpt)\d")
+
+_LABELLED = """
+    SELECT label, cohort, coalesce(slides.patient_id, cores.patient_id) AS patient_id,
+        slide_id, tile_id, tiles.x, tiles.y, size
+    FROM {table} JOIN tiles USING (slide_id, tile_id) JOIN slides USING (slide_id)
+        LEFT JOIN cores USING (slide_id, core)
+    WHERE label IS NOT NULL AND slide_id IN (SELECT unnest($slides))
+    QUALIFY row_number() OVER (PARTITION BY label ORDER BY hash(slide_id, tile_id)) <= $most
+    ORDER BY slide_id, tile_id
+"""
+
+
+def export_tiles(
+    published: Published, out: Path, from_annotations: bool = False, per_label: int | None = None
+) -> Iterator[Outcome]:
+    """`per_label` takes a random, repeatable sample of the labels that have more tiles."""
+    study = published.study
+    check_destination(study, [out / SHEET], overwrite=True)
+    # Tiles left from another export would pass for part of this one, under their old labels.
+    if out.exists() and not all(is_hidden(path.name) for path in out.iterdir()):
+        raise SettingsError(f"{out} is not empty. A dataset needs a new or empty folder.")
+    slides = {slide.planned.slide_id: slide for slide in published.slides}
+    query = _LABELLED.format(table="tile_annotations" if from_annotations else "tile_labels")
+    with open_catalog(study, spare=True) as catalog:
+        tiles = catalog.execute(query, {"slides": list(slides), "most": per_label or 2**62}).pl()
+    if tiles.is_empty():
+        raise SettingsError(
+            "No tile has a label. Label clusters with `histo clusters label`, or export annotated "
+            "tiles with --labels annotations."
+        )
+    folder = pl.col("label").replace_strict(folder_names(tiles["label"].unique()))
+    path = pl.format("{}/{}_{}.jpg", folder, "slide_id", "tile_id")
+    out.mkdir(parents=True, exist_ok=True)
+    with (
+        (out / SHEET).open("w", encoding="utf-8", newline="") as file,
+        ThreadPoolExecutor(cpu_count()) as threads,
+    ):
+        sheet = csv.writer(file)
+        sheet.writerow(_COLUMNS)
+        for part in tiles.with_columns(path=path).select(_COLUMNS).partition_by("slide_id"):
+            slide = slides[part["slide_id"][0]]
+            try:
+                with open_planned(published.plan, slide.planned) as opened:
+                    write = partial(_write_tile, opened, out, study.settings.tiles.size)
+                    list(threads.map(write, part.iter_rows(named=True)))
+            except SlideError as error:
+                yield failed(slide.name, error)
+                continue
+            sheet.writerows(
+                [inert(cell) if isinstance(cell, str) else cell for cell in row]
+                for row in part.iter_rows()
+            )
+            yield Outcome(slide.name, "exported", part.height)
+
+
+def folder_names(labels: Iterable[str]) -> dict[str, str]:
+    """A folder for each label: harmless on any system, and apart even where case is ignored."""
+    plain = {
+        label: re.sub(r"[^\w +-]+", "_", label)[:50].lstrip(" +-_").rstrip() for label in labels
+    }
+    counts = Counter(name.casefold() for name in plain.values())
+
+    def is_sound(label: str, name: str) -> bool:
+        return (
+            name == label and counts[name.casefold()] == 1 and not _WINDOWS_DEVICES.fullmatch(name)
+        )
+
+    return {
+        label: name if is_sound(label, name) else f"{name or 'label'}-{digest(label)[:8]}"
+        for label, name in plain.items()
+    }
+
+
+def _write_tile(slide: Slide, out: Path, side_px: int, tile: dict[str, Any]) -> None:
+    pixels = read_square(slide, tile["x"], tile["y"], tile["size"], side_px)
+    target = out / tile["path"]
+    target.parent.mkdir(exist_ok=True)
+    target.write_bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), _JPEG_QUALITY))

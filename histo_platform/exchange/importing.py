@@ -1,0 +1,246 @@
+"""Storing other tools' embeddings as the study's own. The caller holds the writer's lock."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+import xxhash
+
+from histo_platform.embedding.job import EmbeddedSlide, SlideJob
+from histo_platform.errors import HistoError, SettingsError
+from histo_platform.exchange import compatibility
+from histo_platform.exchange.layouts import Header, Layout
+from histo_platform.exchange.outcome import Outcome, failed
+from histo_platform.exchange.pixels import open_planned
+from histo_platform.pipeline.imported import IMPORTED, import_recipe, slides_of_imports
+from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
+from histo_platform.pipeline.recipe import result_id
+from histo_platform.pipeline.slide_sheet import some_of
+from histo_platform.store.files import digest
+from histo_platform.store.places import result_folder
+from histo_platform.store.records import SlideRecord, commit_record, read_records, remove_record
+from histo_platform.store.results import write_result
+from histo_platform.store.study import Study, open_study
+
+_THUMBNAIL_PX = 512
+
+
+@dataclass(frozen=True)
+class Request:
+    layout: Layout
+    folder: Path
+    cohort: str
+    encoder: str | None = None
+    tile_size: int | None = None
+    """In level-0 pixels, for files that do not state it."""
+    replace: bool = False
+
+
+@dataclass(frozen=True)
+class _Source:
+    path: Path
+    name: str
+    header: Header
+    slide: PlannedSlide | None = None
+
+
+def import_embeddings(
+    study: Study, request: Request, say: Callable[[str], None] = lambda _: None
+) -> Iterator[Outcome]:
+    """May write to `histo.toml`, so open the study again before publishing it."""
+    _check_cohort(study, request.cohort)
+    sources, unreadable = _read_headers(request)
+    yield from unreadable
+    if not sources:
+        return
+    headers = {file: source.header for file, source in sources.items()}
+    encoder = compatibility.one_encoder(headers, request.encoder)
+    if silent := [file for file, header in headers.items() if not header.size]:
+        raise SettingsError(
+            f"{silent[0]} does not state its tiles' size. Give their side in level-0 pixels with "
+            "--tile-size."
+        )
+    is_new = not any(record.result for record in read_records(study).values())
+    if not is_new:
+        compatibility.check_encoder(study.settings, encoder)
+    if not study.settings.cohort(request.cohort).slides:
+        study.slides_folder(request.cohort).mkdir(parents=True, exist_ok=True)
+    plan = make_plan(study)
+    sources = _with_slides(plan, request.cohort, sources)
+    first = next(iter(sources.values())).header
+    if is_new and (lines := compatibility.adopt_settings(study, encoder, first)):
+        say(f"The study had no embeddings, so histo.toml now says {', '.join(lines)}.")
+        plan = make_plan(open_study(study.root))
+    if any(not (s.header.tile_mpp or s.header.slide_mpp) for s in sources.values()):
+        tiles = plan.study.settings.tiles
+        say(
+            f"Tiles of unknown scale are taken to be {tiles.size * tiles.mpp:.0f} microns wide, "
+            "as [tiles] size and mpp say."
+        )
+    expected = compatibility.expected_of(plan, headers)
+    earlier = {r.file: r for r in plan.records if r.cohort == request.cohort and r.imported}
+    for file, source in sources.items():
+        try:
+            compatibility.check_embeddings(source.header, expected)
+            compatibility.check_tiles(plan.study.settings, source.header)
+            yield _import(plan, request, file, source, earlier)
+        except HistoError as error:
+            yield failed(file, error)
+
+
+def remove_imports(study: Study, cohort: str, names: Sequence[str]) -> int:
+    """All of the cohort's, without `names`. A slide whose file is there is then embedded anew."""
+    records = [r for r in read_records(study).values() if r.imported and r.cohort == cohort]
+    if not records:
+        raise SettingsError(f"The cohort '{cohort}' has no imported slides.")
+    chosen = {} if names else {record.slide_id: record for record in records}
+    for name in names:
+        spellings = {name + IMPORTED, name.rpartition(".")[0] + IMPORTED}
+        matches = [record for record in records if record.file in spellings]
+        matches = matches or [r for r in records if r.stem + IMPORTED in spellings]
+        if len(matches) != 1:
+            known = some_of(sorted(record.file.removesuffix(IMPORTED) for record in records))
+            raise SettingsError(f"'{name}' names no one import of '{cohort}', which has {known}.")
+        chosen[matches[0].slide_id] = matches[0]
+    for identifier in chosen:
+        remove_record(study, identifier)
+    return len(chosen)
+
+
+def _check_cohort(study: Study, cohort: str) -> None:
+    if not re.fullmatch(r"[^.@#/\\\0][^/\\\0]{0,199}", cohort):
+        raise SettingsError(
+            f"--cohort '{cohort}' cannot name a folder under cohorts/. Use no slash, and do not "
+            "begin with . @ or #."
+        )
+    if study.settings.cohort(cohort).tma:
+        raise SettingsError(
+            f"'{cohort}' is a cohort of microarrays, and imported tiles belong to no core. Embed "
+            "its slides with `histo run`."
+        )
+
+
+def _read_headers(request: Request) -> tuple[dict[str, _Source], list[Outcome]]:
+    found = request.layout.find(request.folder)
+    if not found:
+        raise SettingsError(f"There are no {request.layout.wanted} under {request.folder}.")
+    counts = Counter(found.values())
+    sources, failures = {}, []
+    for path, name in found.items():
+        file = path.relative_to(request.folder).as_posix()
+        try:
+            if counts[name] > 1:
+                raise HistoError(f"Another file is for the slide '{name}' too. Keep one.")
+            header = request.layout.header(path)
+            sources[file] = _Source(
+                path, name, replace(header, size=header.size or request.tile_size)
+            )
+        except HistoError as error:
+            failures.append(failed(file, error))
+    return sources, failures
+
+
+def _with_slides(plan: Plan, cohort: str, sources: dict[str, _Source]) -> dict[str, _Source]:
+    """A slide that is in the cohort's folder tells its own size and scale."""
+    slides = {slide.file: slide for slide in plan.slides if slide.cohort == cohort}
+    found = [slide.found for slide in slides.values() if slide.found]
+    paired = slides_of_imports([source.name for source in sources.values()], found)
+
+    def completed(source: _Source) -> _Source:
+        if source.name not in paired:
+            return source
+        slide = slides[paired[source.name].file]
+        try:
+            with open_planned(plan, slide) as opened:
+                header = replace(
+                    source.header, slide_mpp=opened.mpp, width=opened.width, height=opened.height
+                )
+        except (HistoError, OSError):
+            header = source.header  # Its embeddings are of use without it.
+        return replace(source, header=header, slide=slide)
+
+    return {file: completed(source) for file, source in sources.items()}
+
+
+def _import(
+    plan: Plan, request: Request, file: str, source: _Source, earlier: dict[str, SlideRecord]
+) -> Outcome:
+    header, recipe_id = source.header, import_recipe(plan.space).id
+    corners, embeddings = request.layout.tiles(source.path)
+    if header.width and header.height and (corners >= (header.width, header.height)).any():
+        raise HistoError(
+            f"Its tiles lie outside the slide ({header.width:,} x {header.height:,} pixels). Check "
+            "that it is this slide's."
+        )
+    # Of the values and not the file, so that a copy under another name is known for one.
+    values = [xxhash.xxh3_128_hexdigest(np.ascontiguousarray(a)) for a in (corners, embeddings)]
+    content_hash = digest(values, header.size)
+    own = source.slide.current if source.slide else None
+    before = earlier.get(source.name + IMPORTED) or (own if own and own.result else None)
+    if before and before.recipe_id != recipe_id and before.imported:
+        before = None
+    if before and not request.replace:
+        if before.content_hash == content_hash:
+            return Outcome(file, "unchanged", header.n_tiles)
+        return Outcome(file, "skipped", 0, "Its slide has other embeddings. --replace takes these.")
+    if before and before.imported:
+        remove_record(plan.study, before.slide_id)  # It may have come under another path.
+    folder = result_folder(plan.study.storage, result_id(content_hash, recipe_id))
+    slide = _as_embedded(plan.study, request.layout, source, corners, embeddings)
+    result = write_result(folder, slide, recipe_id, header.weights_hash or "")
+    stat = source.path.stat()
+    record = SlideRecord(
+        slide_id=slide_id(request.cohort, source.name + IMPORTED),
+        cohort=request.cohort,
+        file=source.name + IMPORTED,
+        stem=source.name.rpartition("/")[2],
+        size=stat.st_size,
+        mtime_ns=stat.st_mtime_ns,
+        recipe_id=recipe_id,
+        content_hash=content_hash,
+        result=replace(result, mpp=header.slide_mpp, width=header.width, height=header.height),
+        imported=True,
+    )
+    commit_record(plan.study, record)
+    return Outcome(file, "imported", header.n_tiles)
+
+
+def _as_embedded(
+    study: Study, layout: Layout, source: _Source, corners: np.ndarray, embeddings: np.ndarray
+) -> EmbeddedSlide:
+    size, unknown = source.header.size or 0, np.full(len(corners), np.nan)
+    return EmbeddedSlide(
+        job=SlideJob(source.name, source.path, study.settings.tiles),
+        width=0,
+        height=0,
+        mpp=0,
+        scanner=f"imported from {layout.tool}",
+        origin=(0, 0),
+        x=corners[:, 0],
+        y=corners[:, 1],
+        size=size,
+        tissue=unknown,
+        pen=unknown,
+        sharpness=unknown,
+        core=np.full(len(corners), -1),
+        embeddings=embeddings,
+        dropped={},
+        thumbnail=_tile_map(corners, size),
+        cores=None,
+        normalization={},
+        seconds=0,
+    )
+
+
+def _tile_map(corners: np.ndarray, size: int) -> bytes:
+    """A JPEG of where the tiles lie, which stands in for the slide's overview."""
+    cells = corners.clip(min=0) // max(size, -(-int(corners.max()) // _THUMBNAIL_PX))
+    picture = np.full((*(cells.max(axis=0)[::-1] + 1), 3), 255, np.uint8)
+    picture[cells[:, 1], cells[:, 0]] = 150
+    zoom = max(1, _THUMBNAIL_PX // max(picture.shape[:2]))
+    return simplejpeg.encode_jpeg(picture.repeat(zoom, axis=0).repeat(zoom, axis=1))

@@ -1,0 +1,99 @@
+"""The study's slides and clusters as last published, and where an export may put them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import polars as pl
+
+from histo_platform.errors import SettingsError
+from histo_platform.pipeline.analysis import refresh
+from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.review import Review, read_review
+from histo_platform.store.assignments import read_assignment
+from histo_platform.store.places import assignment_place, result_folder
+from histo_platform.store.reading import open_catalog
+from histo_platform.store.records import SlideResult
+from histo_platform.store.results import read_tiles
+from histo_platform.store.study import Study
+
+
+@dataclass(frozen=True)
+class PublishedSlide:
+    planned: PlannedSlide
+    result: SlideResult
+    name: str
+    """`cohort/folder/stem`, which no other slide has."""
+
+
+@dataclass(frozen=True)
+class Published:
+    plan: Plan
+    slides: list[PublishedSlide]
+    review: Review
+
+    @property
+    def study(self) -> Study:
+        return self.plan.study
+
+    def folder_of(self, slide: PublishedSlide) -> Path:
+        return result_folder(self.study.storage, slide.result.result_id)
+
+    def tiles_of(self, slide: PublishedSlide) -> pl.DataFrame:
+        """`x, y, size, core`, with each tile's `cluster` and that cluster's `label`."""
+        tiles = pl.DataFrame(read_tiles(self.folder_of(slide), ["x", "y", "size", "core"]))
+        place = assignment_place(self.review.tree_id, slide.result.result_id)
+        cluster = pl.Series(read_assignment(self.study.storage / place)["cluster"])
+        labels = {name: node.label for name, node in self.review.nodes.items()}
+        label = cluster.replace_strict(labels, return_dtype=pl.String)
+        return tiles.with_columns(cluster=cluster, label=label)
+
+    def require_clusters(self) -> None:
+        if not self.review.model_id:
+            raise SettingsError("The study has no clusters yet. `histo run` fits them.")
+
+
+def read_published(study: Study, cohorts: Sequence[str] = ()) -> Published:
+    """Publishes first, if labels or annotations have changed since. The lock is then let go."""
+    with study.writing():
+        refresh(study)
+        plan, review = make_plan(study), read_review(study)
+        with open_catalog(study, spare=True) as catalog:
+            rows = catalog.execute("SELECT slide_id FROM slides WHERE status = 'ok'").fetchall()
+    names = [cohort.name for cohort in plan.cohorts]
+    if unknown := [name for name in cohorts if name not in names]:
+        raise SettingsError(f"'{unknown[0]}' is not a cohort. Use one of: {', '.join(names)}.")
+    ok = {slide_id for (slide_id,) in rows}
+    chosen = [s for s in plan.slides if s.slide_id in ok and (not cohorts or s.cohort in cohorts)]
+    if not chosen:
+        raise SettingsError("There is nothing to export yet. `histo run` embeds the slides.")
+    counts = Counter(_by_stem(slide).casefold() for slide in plan.slides if slide.result)
+
+    def name(slide: PlannedSlide) -> str:
+        is_shared = counts[_by_stem(slide).casefold()] > 1
+        return f"{slide.cohort}/{slide.file}" if is_shared else _by_stem(slide)
+
+    return Published(
+        plan, [PublishedSlide(s, s.result, name(s)) for s in chosen if s.result], review
+    )
+
+
+def check_destination(study: Study, targets: Sequence[Path], overwrite: bool) -> None:
+    """Refuses before anything is written."""
+    inputs = [study.storage, study.root / "cohorts", *map(study.slides_folder, study.cohorts())]
+    for folder in {target.parent.resolve() for target in targets}:
+        if inside := next((own for own in inputs if folder.is_relative_to(own.resolve())), None):
+            raise SettingsError(
+                f"The export would land in {inside}, which the study reads. Choose another --out."
+            )
+    if not overwrite and (there := [target for target in targets if target.exists()]):
+        more = f", as do {len(there) - 1:,} more" if there[1:] else ""
+        raise SettingsError(
+            f"{there[0]} exists already{more}. Choose another --out, or add --overwrite."
+        )
+
+
+def _by_stem(slide: PlannedSlide) -> str:
+    return str(PurePosixPath(slide.cohort, slide.file).with_name(slide.stem))

@@ -1,0 +1,190 @@
+"""Embedding given regions, such as the spots of spatial transcriptomics."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from dataclasses import astuple, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from histo_platform.embedding.units import plan_units
+from histo_platform.encoders import load_encoder
+from histo_platform.encoders.normalization import Normalization, pool_statistics, tile_statistics
+from histo_platform.errors import EncoderError, SettingsError, SlideError
+from histo_platform.exchange.outcome import Outcome, failed
+from histo_platform.exchange.pixels import open_planned, read_square
+from histo_platform.exchange.region_sheet import Region, read_regions
+from histo_platform.machine import cpu_count
+from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.regions import region_encoder_id
+from histo_platform.settings.tiles import TileSettings
+from histo_platform.slides.blocks import tile_blocks
+from histo_platform.slides.grid import plan_tiles
+from histo_platform.slides.quality import TileScreen
+from histo_platform.slides.slide import Slide
+from histo_platform.store.cohort_tables import Computed, stored_or_computed
+from histo_platform.store.files import digest, hash_files
+from histo_platform.store.regions import read_all_region_sets, replace_region_set
+from histo_platform.store.study import Study
+
+if TYPE_CHECKING:
+    from histo_platform.encoders.encoder import Encoder
+
+_PIXELS_AT_ONCE = 256 * 224 * 224
+
+
+def embed_regions(
+    study: Study,
+    table: Path,
+    name: str,
+    cohort: str | None = None,
+    centres: bool = False,
+    overwrite: bool = False,
+) -> Iterator[Outcome]:
+    """The caller holds the writer's lock. Slides with the same rows are not embedded again."""
+    plan = make_plan(study)
+    if cohort and cohort not in study.cohorts():
+        raise SettingsError(
+            f"'{cohort}' is not a cohort. Use one of: {', '.join(study.cohorts())}."
+        )
+    slides = {slide.slide_id: slide for slide in plan.slides if cohort in (None, slide.cohort)}
+    regions = read_regions(table, list(slides.values()), centres)
+    rows = {slide_id: digest(list(map(astuple, given))) for slide_id, given in regions.items()}
+    earlier = [part for sets in read_all_region_sets(study).values() for part in sets.get(name, [])]
+    if not overwrite and any(rows.get(part["slide_id"]) != part["rows"] for part in earlier):
+        raise SettingsError(
+            f"The study has other regions named '{name}'. Choose another --name, or add "
+            "--overwrite."
+        )
+    encoder, encoder_id = cache(partial(_load_encoder, plan)), region_encoder_id(study)
+    parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for slide_id, given in regions.items():
+        slide = slides[slide_id]
+        try:
+            content_hash = _content_hash(plan, slide)
+            inputs = ["regions", name, slide_id, content_hash, encoder_id, rows[slide_id]]
+            stored_or_computed(study, inputs, partial(_embed, plan, slide, name, given, encoder))
+        except SlideError as error:
+            # What it had stays: an unmounted share must not cost the embeddings.
+            same = (slide_id, rows[slide_id])
+            parts[slide.cohort] += [p for p in earlier if (p["slide_id"], p["rows"]) == same]
+            yield failed(f"{slide.cohort}/{slide.file}", error)
+            continue
+        assert slide.found
+        parts[slide.cohort].append(
+            {
+                "slide_id": slide_id,
+                "file": slide.file,
+                "stamp": [slide.found.size, slide.found.mtime_ns],
+                "content_hash": content_hash,
+                "encoder": encoder_id,
+                "rows": rows[slide_id],
+                "inputs": inputs,
+                "n_regions": len(given),
+            }
+        )
+        yield Outcome(f"{slide.cohort}/{slide.file}", "embedded", len(given))
+    if any(parts.values()):
+        replace_region_set(study, name, parts)
+
+
+def remove_regions(study: Study, name: str) -> None:
+    names = sorted({known for sets in read_all_region_sets(study).values() for known in sets})
+    if name not in names:
+        raise SettingsError(
+            f"No regions are named '{name}'; there are: {', '.join(names) or 'none'}."
+        )
+    replace_region_set(study, name, {})
+
+
+def _content_hash(plan: Plan, slide: PlannedSlide) -> str:
+    with open_planned(plan, slide):
+        assert slide.found
+        if slide.content_hash and slide.record and not slide.record.imported:
+            return slide.content_hash
+        folder = plan.study.slides_folder(slide.cohort)
+        return hash_files(folder / member for member in slide.found.members)
+
+
+def _load_encoder(plan: Plan) -> Encoder:
+    study, settings = plan.study, plan.study.settings.encoder
+    device = study.settings.compute.device
+    encoder = load_encoder(
+        settings.name,
+        study.resolve(settings.weights) if settings.weights else None,
+        settings.normalize,
+        device=None if device == "auto" else device,
+    )
+    results = [slide.result for slide in plan.slides if slide.result]
+    if any(
+        r.weights_hash not in ("", encoder.weights_hash) or r.dim != encoder.dim for r in results
+    ):
+        raise EncoderError(
+            f"The weights of {settings.name} are not those that this study's embeddings came from, "
+            'and the two cannot be mixed. Name their file with [encoder] weights = "...".'
+        )
+    return encoder
+
+
+def _embed(
+    plan: Plan,
+    planned: PlannedSlide,
+    name: str,
+    regions: list[Region],
+    load: Callable[[], Encoder],
+    _: Path,
+) -> Computed:
+    settings = plan.study.settings.tiles
+    with open_planned(plan, planned) as slide, ThreadPoolExecutor(cpu_count()) as threads:
+        _check_within(slide, regions)
+        encoder = copy(load())
+        if encoder.per_slide:
+            encoder.normalization = _slide_normalization(slide, settings) or encoder.normalization
+        embeddings = np.empty((len(regions), encoder.dim), np.float32)
+        step = max(1, _PIXELS_AT_ONCE // settings.size**2)
+        for start in range(0, len(regions), step):
+            pixels = threads.map(
+                lambda region: read_square(slide, region.x, region.y, region.size, settings.size),
+                regions[start : start + step],
+            )
+            embeddings[start : start + step] = encoder.embed(np.stack(list(pixels)))
+    schema = {"region_id": pl.String, "x": pl.Int32, "y": pl.Int32, "size": pl.Int32}
+    table = pl.DataFrame(list(map(astuple, regions)), schema, orient="row").with_columns(
+        region_set=pl.lit(name),
+        cohort=pl.lit(planned.cohort),
+        slide_id=pl.lit(planned.slide_id),
+        embedding=pl.Series(embeddings),
+    )
+    return Computed({"region_embeddings": table})
+
+
+def _check_within(slide: Slide, regions: list[Region]) -> None:
+    """A region may hang over the edge, where it is white, as long as its centre is inside."""
+    for region in regions:
+        half = region.size / 2
+        if not (0 <= region.x + half < slide.width and 0 <= region.y + half < slide.height):
+            raise SlideError(
+                f"Region {region.region_id}, at {region.x}, {region.y}, lies outside the slide "
+                f"({slide.width:,} x {slide.height:,}). Give x and y in its level-0 pixels."
+            )
+
+
+def _slide_normalization(slide: Slide, settings: TileSettings) -> Normalization | None:
+    """Measured on the tiles that the slide's own is, so that a region and a tile compare."""
+    grid = plan_tiles(slide, settings)
+    screen, statistics = TileScreen(grid, settings), []
+    for unit in plan_units(grid.x, grid.y, np.full(len(grid), -1), settings.size):
+        sample = replace(grid, x=grid.x[unit.sample], y=grid.y[unit.sample])
+        for block in tile_blocks(slide, sample, settings):
+            tiles = block.read()
+            kept = screen.keep(unit.sample[block.indices], tiles)
+            statistics.extend(tile_statistics(tiles.pixels[kept]))
+    return pool_statistics(np.array(statistics)) if statistics else None
