@@ -83,13 +83,17 @@ def _classify(picture: np.ndarray) -> np.ndarray:
 
     purple = np.minimum(red, blue) - green
     over_green, over_red = red - green, blue - red
+    # Ink lies on the coverslip, out of focus, and has none of tissue's texture.
+    even = cv2.dilate(np.abs(cv2.Laplacian(red + blue, cv2.CV_16S)), SQUARE) <= 20
     green_pen = (over_green < -20) & (green >= blue - 10)
-    blue_pen = (3 * over_red > blue) & (over_red > 35) & ((over_green <= 4) | (over_red > 110))
+    # Some scanners show haematoxylin as a pure blue too, but neither so deep nor so even.
+    deep_blue = (5 * over_red > 3 * blue) & ((over_green <= 4) | (over_red > 110))
+    pale_blue = (3 * over_red > blue) & ((over_green < -20) | (even & (over_green <= 4)))
+    blue_pen = (over_red > 35) & (deep_blue | pale_blue)
     # Eosin lets some blue through, however saturated. Thin or crimson ink does too, but evenly.
-    even = cv2.morphologyEx(red + blue, cv2.MORPH_GRADIENT, SQUARE) <= 8
     blueness = np.abs(blue - green)
     thick, thin = (9 * blueness < over_green) & (green < 80), even & (4 * blueness < over_green)
-    red_pen = (over_green > 100) & (thick | thin)
+    red_pen = (thick & (over_green > 100)) | (thin & (over_green > 70))
     black_pen = ((brightest < 55) & (purple < 10)) | ((brightest < 140) & (chroma < 14))
     surely = green_pen | blue_pen | red_pen | black_pen
     maybe = (

@@ -107,6 +107,13 @@ def test_no_tile_lies_under_pen(tiled, pen):
     assert tiles.grid.pen.max() < 0.1
 
 
+@pytest.mark.parametrize("ink", [(120, 120, 230), (235, 140, 145), (150, 215, 190)])
+def test_thin_ink_on_glass_is_pen(tiled, ink):
+    pixels = glass(672, 672)
+    pixels[:, 224:448] = ink
+    assert tiled(pixels).dropped == {"pen": 3}
+
+
 def test_a_little_ink_is_recorded_and_the_tile_kept(tiled):
     pixels = section_on_glass(1, 1)
     pixels[:, 304:328] = PENS["green"]
@@ -118,9 +125,10 @@ def test_a_little_ink_is_recorded_and_the_tile_kept(tiled):
     [
         ((225, 40, 110), (170, 10, 55)),
         ((110, 70, 160), (30, 10, 70)),
+        ((115, 110, 185), (60, 62, 140)),
         ((205, 200, 225), (120, 75, 40)),
     ],
-    ids=["saturated red stroma", "crowded dark nuclei", "brown immunostain"],
+    ids=["saturated red stroma", "crowded dark nuclei", "blue haematoxylin", "brown immunostain"],
 )
 def test_strongly_coloured_tissue_is_not_pen(tiled, light, dark):
     pixels = section_on_glass(2, 2)
