@@ -1,0 +1,75 @@
+"""A synthetic study whose embeddings are written directly, for timing what comes after them."""
+
+from pathlib import Path
+
+import numpy as np
+
+from histo_platform.embedding.job import EmbeddedSlide, SlideJob
+from histo_platform.pipeline.creating import create_study
+from histo_platform.pipeline.plan import make_plan
+from histo_platform.pipeline.recipe import result_id
+from histo_platform.store.files import hash_files
+from histo_platform.store.places import result_folder
+from histo_platform.store.records import SlideRecord, commit_record
+from histo_platform.store.results import write_result
+from histo_platform.store.study import Study
+
+COHORT = "synthetic"
+DIM, TILE_PX, PATTERNS = 384, 224, 48
+
+
+def write_stored_study(root: Path, n_slides: int, tiles_per_slide: int) -> Study:
+    """Not yet clustered or published. The slide files are stand-ins that cannot be opened."""
+    study = create_study(root, {f"cohorts.{COHORT}": {"synthetic": True}})
+    folder = study.slides_folder(COHORT)
+    folder.mkdir(parents=True)
+    for number in range(n_slides):
+        (folder / f"{number:05d}.svs").write_text(f"stands in for synthetic slide {number}")
+    rng = np.random.default_rng(0)
+    patterns = rng.standard_normal((PATTERNS, DIM), np.float32)
+    # Drawing every tile afresh would take longer than all that is timed on them.
+    pattern_of = rng.integers(PATTERNS, size=max(200_000, tiles_per_slide))
+    pool = (patterns[pattern_of] + rng.standard_normal((len(pattern_of), DIM), np.float32)).astype(
+        "f2"
+    )
+    for slide in make_plan(study).slides:
+        job = SlideJob(slide.slide_id, folder / slide.file, study.settings.tiles)
+        embeddings = pool[rng.choice(len(pool), tiles_per_slide, replace=False)]
+        content_hash, recipe_id, found = hash_files([job.path]), slide.recipes[0].id, slide.found
+        stored = result_folder(study.storage, result_id(content_hash, recipe_id))
+        result = write_result(stored, _embedded(job, embeddings), recipe_id)
+        record = SlideRecord(
+            *(slide.slide_id, COHORT, slide.file, found.stem, found.size, found.mtime_ns),
+            recipe_id=recipe_id,
+            content_hash=content_hash,
+            result=result,
+        )
+        commit_record(study, record)
+    return study
+
+
+def _embedded(job: SlideJob, embeddings: np.ndarray) -> EmbeddedSlide:
+    n_tiles = len(embeddings)
+    side = int(np.ceil(n_tiles**0.5))
+    row, column = np.divmod(np.arange(n_tiles), side)
+    return EmbeddedSlide(
+        job=job,
+        width=side * TILE_PX,
+        height=side * TILE_PX,
+        mpp=0.5,
+        scanner="synthetic",
+        origin=(0, 0),
+        x=column * TILE_PX,
+        y=row * TILE_PX,
+        size=TILE_PX,
+        tissue=np.ones(n_tiles),
+        pen=np.zeros(n_tiles),
+        sharpness=np.ones(n_tiles),
+        core=np.full(n_tiles, -1),
+        embeddings=embeddings,
+        dropped={},
+        thumbnail=b"",
+        cores=None,
+        normalization={},
+        seconds=0.0,
+    )
