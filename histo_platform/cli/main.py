@@ -6,7 +6,18 @@ from typing import Any
 import click
 
 from histo_platform import __version__
-from histo_platform.cli import clusters, demo, exchange, init, maintenance, run, serve, sql, status
+from histo_platform.cli import (
+    browse,
+    clusters,
+    demo,
+    exchange,
+    init,
+    maintenance,
+    run,
+    serve,
+    sql,
+    status,
+)
 from histo_platform.errors import HistoError, SettingsError
 
 
@@ -36,6 +47,8 @@ class Commands(click.Group):
         status.status,
         sql.sql,
         clusters.clusters,
+        browse.similar,
+        browse.show,
         exchange.export,
         exchange.import_,
         exchange.regions,

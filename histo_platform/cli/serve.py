@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import os
+import secrets
+import signal
 import socket
+import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from threading import Event
 from typing import TYPE_CHECKING
 
 import click
@@ -17,25 +23,66 @@ if TYPE_CHECKING:
 
 # Dagster's UI has no login, so it is never offered to other machines.
 _LOOPBACK = "127.0.0.1"
+_LAST_PUBLISH_SECONDS = 60
 
 
 @click.command()
 @study_option
-@click.option("--port", type=click.IntRange(1, 65535), default=3000, show_default=True)
-def serve(study: Study, port: int) -> None:
-    """Start the Dagster UI, with the sensors and the schedule."""
+@click.option(
+    "--port", type=click.IntRange(1, 65535), default=3000, show_default=True, help="Dagster's port."
+)
+@click.option(
+    "--review-port",
+    type=click.IntRange(0, 65535),
+    help="The review app's port; 0 picks a free one.  [default: Dagster's + 1]",
+)
+@click.option(
+    "--host",
+    default=_LOOPBACK,
+    show_default=True,
+    help="Where the review app listens. Any address but this machine's own needs a token, which "
+    "is $HISTO_REVIEW_TOKEN or else made up. Dagster's UI stays on this machine.",
+)
+@click.option("--review-only", is_flag=True, help="Leave Dagster out, so nothing is embedded.")
+def serve(study: Study, port: int, review_port: int | None, host: str, review_only: bool) -> None:
+    """Start the review app and the Dagster UI, with the sensors and the schedule."""
+    from histo_platform.review.guard import is_loopback
+    from histo_platform.review.server import serving
+
+    token = os.environ.get("HISTO_REVIEW_TOKEN")
+    if not token and not is_loopback(host):
+        token = secrets.token_urlsafe(24)
+    review_port = port + 1 if review_port is None else review_port
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = 0
+    with _only_server(study), serving(study, host, review_port, token) as (address, desk):
+        with nullcontext() if review_only else _dagster(study, port) as dagster:
+            say(f"Serving {study.root}. Ctrl-C stops it.")
+            say(f"  Review app  {address}" + (f"/?token={token}" if token else ""))
+            if dagster:
+                say(f"  Dagster     http://{_LOOPBACK}:{port}")
+            try:
+                status = dagster.wait() if dagster else Event().wait()
+            except KeyboardInterrupt:
+                say("Stopping...")
+        if not desk.publishing.finish(_LAST_PUBLISH_SECONDS):
+            say("Every edit is saved, but SQL lacks the latest. `histo run` publishes them.")
+    sys.exit(status)
+
+
+@contextmanager
+def _only_server(study: Study) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
-    from histo_platform.defs.instance import dagster_home
-
-    home = dagster_home(study)
+    lock = FileLock(study.storage / "serve.lock", blocking=False)
     try:
-        with FileLock(home / "serve.lock", blocking=False):
-            _check_port(port)
-            say(f"Serving {study.root} at http://{_LOOPBACK}:{port}. Ctrl-C stops it.")
-            sys.exit(_run_dagster(study, str(home), port))
+        lock.acquire()
     except Timeout:
         raise SettingsError(f"{study.root} is being served already. Stop that one first.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _check_port(port: int) -> None:
@@ -45,10 +92,12 @@ def _check_port(port: int) -> None:
         raise SettingsError(f"Port {port} is not free ({error}). Use --port.") from None
 
 
-def _run_dagster(study: Study, home: str, port: int) -> int:
-    import signal
-    import subprocess
+@contextmanager
+def _dagster(study: Study, port: int) -> Iterator[subprocess.Popen[bytes]]:
+    from histo_platform.defs.instance import dagster_home
 
+    _check_port(port)
+    home = str(dagster_home(study))
     # Dagster stops, with its children, when this pipe closes: also after `kill -9`.
     watched, held = os.pipe()
     command = [
@@ -61,11 +110,8 @@ def _run_dagster(study: Study, home: str, port: int) -> int:
     dagster = subprocess.Popen(
         command, env=environment, cwd=home, pass_fds=[watched], start_new_session=True
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return dagster.wait()
-    except KeyboardInterrupt:
-        say("Stopping...")
+        yield dagster
+    finally:
         os.close(held)
         dagster.wait()
-        return 0

@@ -1,0 +1,1 @@
+"""Looking at a study: galleries, slides, similar tiles and the map, for the app and the CLI."""

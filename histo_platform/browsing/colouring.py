@@ -1,0 +1,70 @@
+"""What tiles are grouped by on slides and on the map, and the colour of each group."""
+
+import colorsys
+from collections.abc import Iterable
+
+from histo_platform.browsing.collection import Collection
+from histo_platform.pipeline.review import Review
+
+ARTEFACT = "(artefact)"
+_ARTEFACT_COLOUR = "#4b5563"
+# Few pinks and purples come early, because they would vanish on H&E.
+_DISTINCT = (
+    *("#1f77d0", "#16a34a", "#f5b700", "#e8590c", "#0fb5c9"),
+    *("#8a5a2b", "#9bc53d", "#b91c1c", "#23337a", "#d946ef"),
+)
+_GOLDEN_TURN = 0.381966
+
+
+def labels_in_order(review: Review) -> list[str]:
+    """As they were first used, so that a label keeps its key and its colour."""
+    given = [e.value for e in review.history if e.action == "label" and e.value and not e.undone]
+    in_use = [node.label for node in review.nodes.values() if node.label]
+    return list(dict.fromkeys([*given, *in_use]))
+
+
+def label_of(review: Review, cluster: str | None) -> str | None:
+    """Also for a cluster whose split has been undone, but which the tables still show."""
+    while cluster and cluster not in review.nodes:
+        cluster = cluster.rpartition(".")[0]
+    if not cluster:
+        return None
+    return ARTEFACT if review.nodes[cluster].artefact else review.nodes[cluster].label
+
+
+def label_colours(review: Review) -> dict[str, str]:
+    return _in_turn(labels_in_order(review)) | {ARTEFACT: _ARTEFACT_COLOUR}
+
+
+def cluster_colour(cluster: str) -> str:
+    """From its name alone, so that splitting one cluster recolours no other."""
+    return _nth_colour(sum(int(n) * (1 + 2 * depth) for depth, n in enumerate(cluster.split("."))))
+
+
+def colours_of(
+    by: str, groups: Iterable[str | None], collection: Collection, review: Review
+) -> dict[str, str]:
+    """A colour such as `#1f77d0` for each of these groups, in the order of a legend."""
+    present = set(filter(None, groups))
+    if by == "cluster":
+        ordered = sorted(present, key=lambda name: [int(n) for n in name.split(".")])
+        return {name: cluster_colour(name) for name in ordered}
+    if by == "label":
+        colours = label_colours(review)
+    elif by == "annotation":
+        # An annotation shares the colour of the label of the same name.
+        colours = _in_turn([*labels_in_order(review), *collection.annotation_labels])
+    else:
+        colours = _in_turn(slide.cohort for slide in collection.slides.values())
+    return {name: colour for name, colour in colours.items() if name in present}
+
+
+def _in_turn(names: Iterable[str]) -> dict[str, str]:
+    return {name: _nth_colour(n) for n, name in enumerate(dict.fromkeys(names))}
+
+
+def _nth_colour(n: int) -> str:
+    if n < len(_DISTINCT):
+        return _DISTINCT[n]
+    rgb = colorsys.hls_to_rgb(n * _GOLDEN_TURN % 1, (0.32, 0.48, 0.64)[n % 3], 0.7)
+    return "#" + bytes(round(255 * part) for part in rgb).hex()

@@ -1,0 +1,75 @@
+"""A slide's tiles, coloured by cluster, label or annotation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from histo_platform.browsing.collection import Collection, EmbeddedFile, query
+from histo_platform.browsing.colouring import colours_of, label_of
+from histo_platform.browsing.membership import assignment_of
+from histo_platform.pipeline.review import Review
+from histo_platform.slides.levels import Box
+
+OVERLAYS = ("cluster", "label", "annotation")
+# Close up, the colour moves to a tile's edge and leaves the tissue readable.
+_OPACITY_FAR, _OPACITY_NEAR, _OPACITY_EDGE = 140, 45, 230
+_NEAR_PX = 48
+
+
+@dataclass(frozen=True)
+class Overlay:
+    squares: np.ndarray
+    """(n, 3): x, y and size of the tiles that are in some group."""
+    group: np.ndarray
+    """(n,), into `colours`."""
+    colours: dict[str, str]
+
+    def counts(self) -> dict[str, int]:
+        counts = np.bincount(self.group, minlength=len(self.colours))
+        return dict(zip(self.colours, counts.tolist(), strict=True))
+
+    def draw(self, area: Box, downsample: float) -> np.ndarray:
+        """uint8 (height, width, 4), of the size in which the slide gives this area."""
+        height, width = (max(1, round(side / downsample)) for side in (area.height, area.width))
+        picture = np.zeros((height, width, 4), np.uint8)
+        x, y, size = self.squares.T
+        edges = np.column_stack([x, y, x + size, y + size]) - [area.left, area.top] * 2
+        edges = (edges / downsample).round().astype(int)
+        in_view = (edges[:, 2:] > 0).all(axis=1) & (edges[:, :2] < [width, height]).all(axis=1)
+        rgb = [tuple(bytes.fromhex(colour[1:])) for colour in self.colours.values()]
+
+        def fill(box: Box, colour: tuple[int, ...]) -> None:
+            rows = slice(max(0, box.top), max(0, box.bottom))
+            picture[rows, max(0, box.left) : max(0, box.right)] = colour
+
+        for corners, group in zip(edges[in_view].tolist(), self.group[in_view], strict=True):
+            box = Box(*corners)
+            if box.width < _NEAR_PX:
+                fill(box, (*rgb[group], _OPACITY_FAR))
+            else:
+                fill(box, (*rgb[group], _OPACITY_EDGE))
+                fill(box.grown(-2), (*rgb[group], _OPACITY_NEAR))
+        return picture
+
+
+def make_overlay(collection: Collection, review: Review, slide: EmbeddedFile, by: str) -> Overlay:
+    groups = tile_groups(review, slide, by)
+    colours = colours_of(by, groups, collection, review)
+    numbers = {name: number for number, name in enumerate(colours)}
+    group = np.array([numbers.get(name or "", -1) for name in groups])
+    return Overlay(slide.squares()[group >= 0], group[group >= 0], colours)
+
+
+def tile_groups(review: Review, slide: EmbeddedFile, by: str) -> list[str | None]:
+    """Each tile's cluster, label or annotation, or None."""
+    if by == "annotation":
+        sql = "SELECT tile_id, label FROM tile_annotations WHERE slide_id = ?"
+        found = {row["tile_id"]: row["label"] for row in query(slide.study, sql, slide.slide_id)}
+        return [found.get(tile_id) for tile_id in range(slide.n_tiles)]
+    if not review.model_id:
+        return [None] * slide.n_tiles
+    clusters = assignment_of(review, slide)["cluster"].to_pylist()
+    if by == "cluster":
+        return clusters
+    labels = {cluster: label_of(review, cluster) for cluster in set(clusters)}
+    return [labels[cluster] for cluster in clusters]

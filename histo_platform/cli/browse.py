@@ -1,0 +1,159 @@
+"""`histo similar` and `histo show`: what the review app shows, as rows and pictures."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from histo_platform.cli.options import format_option, say, study_option
+from histo_platform.cli.rows import print_rows, printable
+
+if TYPE_CHECKING:
+    from histo_platform.browsing.collection import Collection, Tile
+    from histo_platform.store.study import Study
+
+_TILE_COLUMNS = ("slide_id", "tile_id", "cohort", "file", "x", "y", "size")
+_PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
+
+
+def _check_picture(context: click.Context, option: click.Parameter, path: Path) -> Path:
+    if path and path.suffix.lower() not in _PICTURE_ENDINGS:
+        raise click.BadParameter(f"{path} should end in {', '.join(_PICTURE_ENDINGS)}.")
+    return path
+
+
+out_option = click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_check_picture,
+    help="Also draw it, into this PNG, JPEG, PDF or SVG file.",
+)
+
+
+@click.command()
+@click.argument("slide")
+@click.argument("x", type=int)
+@click.argument("y", type=int)
+@click.option("--count", type=click.IntRange(1, 1000), default=20, show_default=True)
+@click.option("--other-slides", is_flag=True, help="Leave out the tile's own slide.")
+@study_option
+@format_option
+def similar(
+    slide: str, x: int, y: int, count: int, other_slides: bool, study: Study, style: str
+) -> None:
+    """Find the tiles most like the one at X, Y (level-0 pixels) in SLIDE (its ID or file)."""
+    from histo_platform.browsing.similarity import TileSearch
+
+    collection = _published(study)
+    tile = collection.find_slide(slide).tile_at(x, y)
+    matches = TileSearch().most_similar(collection, tile, count, other_slides)
+    rows = ((*_located(match.tile), match.similarity) for match in matches)
+    print_rows((*_TILE_COLUMNS, "similarity"), rows, style)
+
+
+@click.group()
+def show() -> None:
+    """List or draw what the review app shows."""
+
+
+@show.command()
+@click.argument("cluster")
+@click.option("--draw", type=click.IntRange(0), default=0, help="Another number, other tiles.")
+@out_option
+@study_option
+@format_option
+def gallery(cluster: str, draw: int, out: Path | None, study: Study, style: str) -> None:
+    """A cluster's typical, random and borderline tiles."""
+    from histo_platform.browsing.galleries import draw_gallery
+
+    collection = _published(study)
+    drawn = draw_gallery(collection, collection.read_review(), cluster, draw)
+    rows = ((kind, *_located(s.tile), s.rival) for kind, row in drawn.rows.items() for s in row)
+    print_rows(("kind", *_TILE_COLUMNS, "near_cluster"), rows, style)
+    if out:
+        from histo_platform.browsing.figures import save_gallery
+
+        faults = save_gallery(drawn, out)
+        for fault in faults:
+            say(printable(fault))
+        sys.exit(bool(faults))
+
+
+@show.command()
+@click.argument("name", metavar="SLIDE")
+@click.option("--by", type=click.Choice(["cluster", "label", "annotation"]), default="cluster")
+@out_option
+@study_option
+@format_option
+def slide(name: str, by: str, out: Path | None, study: Study, style: str) -> None:
+    """A slide's tiles by cluster, label or annotation."""
+    from histo_platform.browsing.overlays import make_overlay
+
+    collection = _published(study)
+    found = collection.find_slide(name)
+    overlay = make_overlay(collection, collection.read_review(), found, by)
+    rows = ((group, n, n / found.n_tiles) for group, n in overlay.counts().items())
+    print_rows((by, "n_tiles", "share"), rows, style)
+    if out:
+        from histo_platform.browsing.figures import save_slide
+
+        save_slide(found, overlay, out)
+
+
+@show.command("map")
+@click.option(
+    "--by", type=click.Choice(["cluster", "label", "annotation", "cohort"]), default="cluster"
+)
+@out_option
+@study_option
+@format_option
+def tile_map(by: str, out: Path | None, study: Study, style: str) -> None:
+    """A UMAP of a sample of tiles."""
+    from histo_platform.browsing.colouring import colours_of
+    from histo_platform.browsing.tile_map import make_map, map_file, read_map
+
+    collection = _published(study)
+    if not map_file(collection).exists():
+        say("Laying out the map, which takes about a minute...")
+        make_map(collection)
+    points, review = read_map(collection), collection.read_review()
+    groups = [point.group(by, review) for point in points]
+    rows = (
+        (point.tile.slide.slide_id, point.tile.tile_id, point.x, point.y, group)
+        for point, group in zip(points, groups, strict=True)
+    )
+    print_rows(("slide_id", "tile_id", "umap_1", "umap_2", by), rows, style)
+    if out:
+        from histo_platform.browsing.figures import save_map
+
+        save_map(points, groups, colours_of(by, groups, collection, review), out)
+
+
+@show.command()
+@study_option
+@format_option
+def hazards(study: Study, style: str) -> None:
+    """The clusters' hazard ratios, once `histo clusters reveal` has been run."""
+    from histo_platform.browsing.hazards import COLUMNS, hazard_ratios
+
+    collection = _published(study)
+    ratios = hazard_ratios(collection, collection.read_review())
+    print_rows(COLUMNS, ([row[name] for name in COLUMNS] for row in ratios), style)
+
+
+def _published(study: Study) -> Collection:
+    from histo_platform.browsing.collection import read_collection
+    from histo_platform.store.snapshots import published_summary
+
+    if not published_summary(study):  # Never published, or its folder has moved.
+        from histo_platform.cli.updating import republish
+
+        republish(study)
+    return read_collection(study)
+
+
+def _located(tile: Tile) -> tuple[Any, ...]:
+    return tile.slide.slide_id, tile.tile_id, tile.slide.cohort, tile.slide.file, *tile.square()

@@ -1,0 +1,1 @@
+"""The review app: pages over `browsing`, and edits through `pipeline.labelling`."""

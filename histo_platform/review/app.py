@@ -1,0 +1,57 @@
+"""The app's addresses. None names a file: slides are reached by `slide_id`, through the tables."""
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from histo_platform.errors import HistoError, LabelConflict, StorageError
+from histo_platform.review import cluster_pages, edits, slide_pages, study_pages
+from histo_platform.review.desk import Desk
+from histo_platform.review.guard import Guard
+from histo_platform.review.visit import endpoint, templates
+
+_PIECE = "{level:int}/{column:int}/{row:int}"
+_PAGES = {
+    "/": cluster_pages.first_to_do,
+    "/clusters/{cluster}": cluster_pages.gallery,
+    "/clusters/{cluster}/tiles": cluster_pages.tile_addresses,
+    "/slides": slide_pages.listing,
+    "/slides/{slide_id}": slide_pages.viewer,
+    "/slides/{slide_id}/thumbnail": slide_pages.thumbnail,
+    "/slides/{slide_id}/legend": slide_pages.legend,
+    "/slides/{slide_id}/tile": slide_pages.chosen_tile,
+    "/slides/{slide_id}/tiles/{tile_id:int}": slide_pages.tile_picture,
+    f"/slides/{{slide_id}}/pixels/{_PIECE}": slide_pages.piece,
+    f"/slides/{{slide_id}}/overlay/{_PIECE}": slide_pages.overlay_piece,
+    "/map": study_pages.tile_map,
+    "/map/points": study_pages.map_points,
+    "/outcomes": study_pages.outcomes,
+    "/history": study_pages.history,
+    "/status": study_pages.status,
+}
+_EDITS = {
+    "/edits/label": edits.label,
+    "/edits/artefact": edits.artefact,
+    "/edits/split": edits.split,
+    "/edits/undo": edits.undo,
+    "/edits/reveal": edits.reveal,
+}
+
+
+def make_app(desk: Desk, token: str | None) -> Guard:
+    routes = [
+        *(Route(path, endpoint(desk, page)) for path, page in _PAGES.items()),
+        *(Route(path, endpoint(desk, edit), methods=["POST"]) for path, edit in _EDITS.items()),
+        Mount("/static", StaticFiles(packages=["histo_platform.review"])),
+        Mount("/leaflet", StaticFiles(packages=[("xstatic.pkg.leaflet", "data")])),
+    ]
+    return Guard(Starlette(routes=routes, exception_handlers={HistoError: _explain}), token)
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    if "text/html" in request.headers.get("accept", ""):
+        return templates.TemplateResponse(request, "message.html", {"message": str(error)}, 404)
+    status = {LabelConflict: 409, StorageError: 507}.get(type(error), 400)
+    return JSONResponse({"message": str(error)}, status)

@@ -1,0 +1,48 @@
+"""The galleries, where the labelling is done."""
+
+from starlette.responses import JSONResponse, RedirectResponse, Response
+
+from histo_platform.browsing.colouring import label_colours, label_of, labels_in_order
+from histo_platform.browsing.galleries import draw_gallery
+from histo_platform.browsing.membership import take_census
+from histo_platform.pipeline.splitting import MOST_PARTS
+from histo_platform.review.progress import measure_progress, next_cluster
+from histo_platform.review.visit import Visit, tile_address
+
+
+def first_to_do(visit: Visit) -> Response:
+    if not visit.review.nodes:
+        return visit.show("waiting")
+    return RedirectResponse(f"/clusters/{next_cluster(visit.review)}", 303)
+
+
+def gallery(visit: Visit) -> Response:
+    collection, review, cluster = visit.collection, visit.review, visit.asked.cluster
+    if not review.nodes:
+        return visit.show("waiting")
+    drawn = draw_gallery(collection, review, cluster, visit.asked.draw)
+    names = list(review.nodes)
+    place = names.index(cluster)
+    # After undoing a split and making another, the tables' `7.2` is not the one on the screen.
+    is_published = "." not in cluster or collection.summary["tree_id"] == review.tree_id
+    return visit.show(
+        "cluster",
+        node=review.nodes[cluster],
+        gallery=drawn,
+        published=collection.clusters.get(cluster, {}) if is_published else {},
+        has_pixels=any(s.tile.slide.path.exists() for row in drawn.rows.values() for s in row),
+        progress=measure_progress(review, take_census(collection, review).by_leaf()),
+        labels=labels_in_order(review),
+        colours=label_colours(review),
+        label_of=lambda name: label_of(review, name),
+        before=names[place - 1],
+        after=names[(place + 1) % len(names)],
+        upcoming=next_cluster(review, cluster),
+        most_parts=MOST_PARTS,
+    )
+
+
+def tile_addresses(visit: Visit) -> Response:
+    """For fetching the next gallery's pictures while this one is being looked at."""
+    rows = draw_gallery(visit.collection, visit.review, visit.asked.cluster).rows
+    return JSONResponse([tile_address(shown.tile) for row in rows.values() for shown in row])

@@ -1,0 +1,37 @@
+"""What the app keeps between requests. All of it can be made again from the study's folder."""
+
+from contextlib import suppress
+from threading import Lock, Thread
+
+from histo_platform.browsing.collection import Collection, read_collection
+from histo_platform.browsing.similarity import TileSearch
+from histo_platform.errors import SettingsError
+from histo_platform.review.chores import Chore
+from histo_platform.store.snapshots import published_summary
+from histo_platform.store.study import Study, open_study
+
+_PUBLISH_DELAY_SECONDS = 1
+
+
+class Desk:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.search = TileSearch()
+        self.publishing = Chore("publish", study, _PUBLISH_DELAY_SECONDS, stays_loaded=True)
+        self.mapping = Chore("map", study)
+        self._collection = Collection(study, {}, {}, {})
+        self._reading = Lock()
+
+    def collection(self) -> Collection:
+        """Read again whenever anyone has published."""
+        with self._reading:
+            if (published_summary(self.study) or {}) != self._collection.summary:
+                with suppress(SettingsError):  # Half-edited settings; the next publish says so.
+                    self.study = open_study(self.study.root)
+                self._collection = read_collection(self.study)
+                Thread(target=self.search.load, args=[self._collection], daemon=True).start()
+            return self._collection
+
+    def close(self) -> None:
+        self.publishing.stop()
+        self.mapping.stop()

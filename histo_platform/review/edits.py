@@ -1,0 +1,55 @@
+"""A reviewer's edits. Each is on disk before it is answered, and SQL follows in the background."""
+
+from starlette.responses import JSONResponse, Response
+
+from histo_platform.pipeline import labelling
+from histo_platform.pipeline.splitting import split_cluster
+from histo_platform.review.progress import next_cluster
+from histo_platform.review.visit import Visit
+
+
+def label(visit: Visit) -> Response:
+    asked, cluster = visit.asked, visit.asked.cluster
+    review = labelling.label_cluster(
+        visit.collection.study, cluster, asked.label, visit.reviewer, asked.seen, asked.model_id
+    )
+    if given := review.nodes[cluster].own_label:
+        return _done(visit, f"Cluster {cluster} is {given}.", next_cluster(review, cluster))
+    return _done(visit, f"Cluster {cluster} has no label of its own now.", cluster)
+
+
+def artefact(visit: Visit) -> Response:
+    asked, cluster = visit.asked, visit.asked.cluster
+    review = labelling.mark_artefact(
+        visit.collection.study, cluster, asked.artefact, visit.reviewer, asked.seen, asked.model_id
+    )
+    if asked.artefact:
+        message = f"Cluster {cluster} is an artefact, and is left out of fractions."
+        return _done(visit, message, next_cluster(review, cluster))
+    return _done(visit, f"Cluster {cluster} counts in fractions again.", cluster)
+
+
+def split(visit: Visit) -> Response:
+    asked, cluster = visit.asked, visit.asked.cluster
+    review = split_cluster(
+        visit.collection.study, cluster, asked.into, visit.reviewer, asked.seen, asked.model_id
+    )
+    parts = review.nodes[cluster].children
+    return _done(visit, f"Cluster {cluster} is now {parts[0]} to {parts[-1]}.", parts[0])
+
+
+def undo(visit: Visit) -> Response:
+    edit = labelling.undo(visit.collection.study, visit.reviewer)
+    what = "artefact mark" if edit.action == "artefact" else edit.action
+    return _done(visit, f"Undid your {what} of cluster {edit.cluster}.", edit.cluster)
+
+
+def reveal(visit: Visit) -> Response:
+    labelling.reveal_outcomes(visit.collection.study, visit.reviewer)
+    return _done(visit, "Outcomes are revealed.", None)
+
+
+def _done(visit: Visit, message: str, next_to_show: str | None) -> Response:
+    visit.desk.publishing.request()
+    address = f"/clusters/{next_to_show}" if next_to_show else "/outcomes"
+    return JSONResponse({"message": message, "next": address})

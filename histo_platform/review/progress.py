@@ -1,0 +1,46 @@
+"""How far the review has come, and which cluster is next."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from histo_platform.browsing.colouring import label_colours, label_of
+from histo_platform.pipeline.review import Review
+
+
+@dataclass(frozen=True)
+class Progress:
+    share_of_cluster: dict[str, float]
+    share_of_label: dict[str, float]
+    """Artefacts count as a label here."""
+    clusters_left: int
+
+    @property
+    def share_done(self) -> float:
+        return sum(self.share_of_label.values())
+
+
+def measure_progress(review: Review, n_tiles: dict[str, int]) -> Progress:
+    """`n_tiles` is by leaf."""
+    total = max(1, sum(n_tiles.values()))
+    labelled: Counter[str | None] = Counter()
+    for leaf, n in n_tiles.items():
+        labelled[label_of(review, leaf)] += n
+    return Progress(
+        {leaf: n / total for leaf, n in n_tiles.items()},
+        {label: labelled[label] / total for label in label_colours(review) if labelled[label]},
+        sum(not label_of(review, leaf) for leaf in review.leaves),
+    )
+
+
+def next_cluster(review: Review, after: str | None = None) -> str:
+    """A part that only inherits its label, else the next without one, else simply the next."""
+    names = list(review.nodes)
+    start = names.index(after) + 1 if after in names else 0
+    onward = [review.nodes[name] for name in names[start:] + names[:start]]
+    leaves = [node for node in onward if not node.children]
+    first = leaves[0]
+    is_sibling = after in names and first.parent and first.parent == review.nodes[after].parent
+    if is_sibling and not first.own_label and not first.artefact:
+        return first.name
+    undone = (leaf for leaf in leaves if leaf.name != after and not label_of(review, leaf.name))
+    return next(undone, first).name

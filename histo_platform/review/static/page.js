@@ -1,0 +1,135 @@
+// What every page does: keys, dialogs, the reviewer's name, edits, and whether SQL has caught up.
+
+export const $ = (selector) => document.querySelector(selector);
+
+/** Handle an event on whatever matches, now or after the page's content has been swapped. */
+export function on(type, selector, handle) {
+  document.addEventListener(type, (event) => {
+    const target = event.target.closest?.(selector);
+    if (target) handle(target, event);
+  });
+}
+
+/** The response; or an error that carries the server's explanation. */
+export async function ask(address, options) {
+  const response = await fetch(address, options).catch((error) => {
+    throw options?.signal?.aborted ? error : new Error("The server does not answer. Is `histo serve` running?");
+  });
+  if (response.ok) return response;
+  const isJson = response.headers.get("content-type") === "application/json";
+  const message = isJson ? (await response.json()).message : await response.text();
+  throw Object.assign(new Error(message), { isConflict: response.status === 409 });
+}
+
+let toastTimer;
+export function toast(message, seconds = 3) {
+  Object.assign($("#toast"), { textContent: message, hidden: false });
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => ($("#toast").hidden = true), 1000 * seconds);
+}
+
+// While an edit or a page is on its way, keys are ignored: they would act on tiles nobody has seen.
+export async function exclusively(work) {
+  if (document.body.ariaBusy === "true") return;
+  document.body.ariaBusy = "true";
+  try {
+    await work();
+  } finally {
+    document.body.ariaBusy = "false";
+  }
+}
+
+/** Pages may say what an edit applies to, and show the next page without loading it whole. */
+export const editing = { about: () => ({}), show: async (address) => location.assign(address) };
+
+function edit(action, fields) {
+  if (!reviewer()) return open($("#naming"));
+  exclusively(async () => {
+    let answer;
+    try {
+      if (action === "split") toast("Splitting…", 3600);
+      const body = JSON.stringify({ ...editing.about(), ...fields });
+      answer = await (await ask(`/edits/${action}`, { method: "POST", body })).json();
+    } catch (error) {
+      $("#toast").hidden = true;
+      if (error.isConflict) await editing.show(location.href).catch(() => editing.show("/"));
+      $("#refusal p").textContent = error.message;
+      return open($("#refusal"));
+    }
+    toast(answer.message);
+    showState({ state: "working" });
+    await editing.show(answer.next).catch((error) => toast(`${answer.message} ${error.message}`, 10));
+  });
+}
+
+on("click", "button[data-edit]", ({ dataset: { edit: action, label, artefact } }) => edit(action, { label, artefact }));
+on("submit", "form[data-edit]", (form) => edit(form.dataset.edit, Object.fromEntries(new FormData(form))));
+
+function open(dialog) {
+  dialog.showModal();
+  dialog.querySelector("input")?.select();
+}
+on("click", "[data-opens]", (button) => open($(`#${button.dataset.opens}`)));
+on("click", "[data-closes]", (button) => button.closest("dialog").close());
+
+// A key presses the control that shows it, so there is nothing that only the keyboard can do.
+document.addEventListener("keydown", (event) => {
+  const isTyping = event.target.matches("input:not([type=radio], [type=checkbox])");
+  if (isTyping || $("dialog[open]") || event.ctrlKey || event.metaKey || event.altKey) return;
+  // Some keyboards need Shift for digits, so those go by the key's place.
+  const key = event.code.match(/^Digit(\d)$/)?.[1] ?? event.key.toLowerCase();
+  const control = $(`[data-key="${CSS.escape(key)}"]`);
+  if (!control) return;
+  event.preventDefault();
+  if (document.body.ariaBusy !== "true" && !(event.repeat && !key.startsWith("arrow"))) control.click();
+});
+
+export function reviewer() {
+  return decodeURIComponent(document.cookie.match(/(?:^|; )histo-reviewer=([^;]*)/)?.[1] ?? "");
+}
+function showReviewer() {
+  $("#reviewer").textContent = reviewer() || "Your name…";
+  $("#naming input").value = reviewer();
+}
+on("submit", "#naming form", (form) => {
+  const name = encodeURIComponent(form.reviewer.value.trim());
+  document.cookie = `histo-reviewer=${name}; path=/; max-age=31536000; samesite=lax`;
+  showReviewer();
+});
+
+export function showLocalTimes() {
+  for (const time of document.querySelectorAll("time")) {
+    time.textContent = new Date(time.dateTime).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  }
+}
+
+function showState({ state, fault }) {
+  $("#saved").classList.toggle("fault", state === "failed" || state === "gone");
+  $("#saved").title = $("#saved").textContent = {
+    done: "Saved · SQL is up to date",
+    working: "Saved · updating SQL…",
+    waiting: "Saved · SQL follows when the current run ends",
+    failed: `Saved · SQL is behind: ${fault}`,
+    gone: "The server does not answer",
+  }[state];
+}
+
+let stamp = document.body.dataset.stamp;
+async function watchStudy() {
+  try {
+    const status = await (await ask("/status")).json();
+    showState(status);
+    if (status.stamp !== stamp) {
+      if ($("[data-reloads]") && !$("dialog[open]")) location.reload();
+      document.dispatchEvent(new Event("studychange"));
+    }
+    stamp = status.stamp;
+  } catch {
+    showState({ state: "gone" });
+  }
+  setTimeout(watchStudy, 1500);
+}
+
+showReviewer();
+showLocalTimes();
+if (stamp) watchStudy();

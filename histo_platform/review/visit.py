@@ -1,0 +1,129 @@
+"""One request: the study as it then stands, what was asked, and how a page is made of it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+import jinja2
+from pydantic import BaseModel, Field, ValidationError
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.templating import Jinja2Templates
+
+from histo_platform.browsing.collection import Collection, EmbeddedFile, Tile
+from histo_platform.browsing.colouring import cluster_colour
+from histo_platform.errors import SettingsError
+from histo_platform.pipeline.review import Review
+from histo_platform.review.desk import Desk
+
+_LARGEST_BODY_BYTES = 10_000
+
+
+def tile_address(tile: Tile) -> str:
+    """A picture's address names its content, so browsers may keep it."""
+    return f"/slides/{tile.slide.slide_id}/tiles/{tile.tile_id}?of={tile.slide.result_id[:12]}"
+
+
+_environment = jinja2.Environment(
+    loader=jinja2.PackageLoader("histo_platform.review"), autoescape=True, trim_blocks=True
+)
+_environment.globals |= {"tile_address": tile_address, "cluster_colour": cluster_colour}
+_environment.filters |= {
+    "counted": lambda count, noun: f"{count:,} {noun}{'s' * (count != 1)}",
+    "percent": lambda share: "<1%" if 0 < share < 0.01 else f"{int(100 * share + 1e-9)}%",
+}
+templates = Jinja2Templates(env=_environment)
+
+
+class Asked(BaseModel):
+    """All that the pages take from an address or a posted edit."""
+
+    slide_id: str = ""
+    tile_id: int | None = None
+    cluster: str = ""
+    draw: int = Field(0, ge=0)
+    by: str = "cluster"
+    x: float = Field(0, allow_inf_nan=False)
+    y: float = Field(0, allow_inf_nan=False)
+    level: int = 0
+    column: int = 0
+    row: int = 0
+    other_slides: bool = False
+    find: str = ""
+    page: int = Field(1, ge=1)
+    label: str | None = None
+    artefact: bool = True
+    into: int = 2
+    seen: int = 0
+    model_id: str = ""
+
+
+@dataclass(frozen=True)
+class Visit:
+    desk: Desk
+    request: Request
+    asked: Asked
+
+    @cached_property
+    def collection(self) -> Collection:
+        return self.desk.collection()
+
+    @cached_property
+    def review(self) -> Review:
+        return self.collection.read_review()
+
+    @property
+    def slide(self) -> EmbeddedFile:
+        if not (slide := self.collection.slides.get(self.asked.slide_id)):
+            raise SettingsError("This study has no such slide, or the slide has no tiles.")
+        return slide
+
+    @property
+    def reviewer(self) -> str:
+        return unquote(self.request.cookies.get("histo-reviewer", ""))
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever a page may."""
+        return f"{self.collection.summary.get('number', '')}-{len(self.review.history)}"
+
+    @property
+    def sql_is_behind(self) -> bool:
+        return self.collection.summary.get("last_edit", -1) < len(self.review.history)
+
+    def colouring(self, choices: Sequence[str]) -> str:
+        if self.asked.by not in choices:
+            raise SettingsError(f"Tiles can be coloured by {', '.join(choices)}.")
+        return self.asked.by
+
+    def show(self, template: str, **context: Any) -> Response:
+        shared = {name: getattr(self, name) for name in ("collection", "review", "asked", "stamp")}
+        return templates.TemplateResponse(self.request, f"{template}.html", shared | context)
+
+
+def endpoint(
+    desk: Desk, page: Callable[[Visit], Response]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def answer(request: Request) -> Response:
+        try:
+            if request.method == "POST":
+                asked = Asked.model_validate_json(await _small_body(request))
+            else:
+                asked = Asked.model_validate({**request.query_params, **request.path_params})
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise SettingsError(": ".join(map(str, [*fault["loc"], fault["msg"]]))) from None
+        return await run_in_threadpool(page, Visit(desk, request, asked))
+
+    return answer
+
+
+async def _small_body(request: Request) -> bytes:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _LARGEST_BODY_BYTES:
+            raise SettingsError(f"An edit may hold at most {_LARGEST_BODY_BYTES:,} bytes.")
+    return body
