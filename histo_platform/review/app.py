@@ -44,7 +44,7 @@ def make_app(desk: Desk, token: str | None) -> Guard:
     routes = [
         *(Route(path, endpoint(desk, page)) for path, page in _PAGES.items()),
         *(Route(path, endpoint(desk, edit), methods=["POST"]) for path, edit in _EDITS.items()),
-        Mount("/static", StaticFiles(packages=["histo_platform.review"])),
+        Mount("/static", StaticFiles(packages=[("histo_platform.review", "static")])),
         Mount("/leaflet", StaticFiles(packages=[("xstatic.pkg.leaflet", "data")])),
     ]
     return Guard(Starlette(routes=routes, exception_handlers={HistoError: _explain}), token)
