@@ -16,8 +16,8 @@ from histo_platform.encoders.folded_xcit import FoldedXcit, Recipe, can_fold
 from histo_platform.encoders.layers import PackedConvolution, PackedLinear
 from histo_platform.encoders.probe import Variant
 
-# For each core. Fewer tiles reread the weights too often; more no longer fit the cache.
-BATCH_SIZE = 4
+# For each core: enough to spread the cost of fetching the weights and of calling each op.
+BATCH_SIZE = 8
 
 
 def cpu_variants(network: Any, height: int, width: int, half: bool) -> Iterator[Variant]:

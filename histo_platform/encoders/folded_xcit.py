@@ -29,17 +29,17 @@ LEAST_LENGTH = 1e-12
 
 def cross_covariance(qkv: Tensor, temperature: Tensor) -> Tensor:
     """Attention between channels: (n, tokens, 3 * dim) and (heads,) -> (n, tokens, dim)."""
-    by_head = qkv.unflatten(2, (3, len(temperature), -1)).permute(2, 0, 3, 1, 4).contiguous()
-    queries, keys, values = by_head
-    # Dividing the small product by the lengths spares a pass over all the queries and keys.
-    lengths = torch.linalg.vector_norm(
-        qkv[..., : 2 * qkv.shape[2] // 3], dim=1, dtype=torch.float32
-    )
-    of_queries, of_keys = (
-        lengths.clamp_min(LEAST_LENGTH).view(len(qkv), 2, len(temperature), -1).unbind(1)
-    )
-    scores = (queries.mT @ keys) * (temperature[:, None] / of_queries)[..., None]
-    weights = scores.div_(of_keys[..., None, :]).softmax(-1).to(qkv.dtype)
+    heads = len(temperature)
+    by_head = qkv.unflatten(2, (3, heads, -1))
+    queries, keys, values = by_head.permute(2, 0, 3, 1, 4).contiguous()
+    lengths = torch.linalg.vector_norm(by_head[:, :, :2], dim=1, dtype=torch.float32)
+    query_scale, key_scale = lengths.clamp_min(LEAST_LENGTH).reciprocal().unbind(1)
+    if qkv.dtype == torch.float16:  # Whose range is too narrow for the raw product.
+        queries = (queries * query_scale[..., None, :]).half()
+        query_scale = torch.ones_like(query_scale)
+    # Scaling the small product spares a pass over all the queries and keys.
+    scores = (queries.mT @ keys) * (query_scale * temperature[:, None])[..., None]
+    weights = scores.mul_(key_scale[..., None, :]).softmax(-1).to(qkv.dtype)
     return (values @ weights.mT).transpose(1, 2).flatten(2)
 
 

@@ -42,7 +42,7 @@ class PackedLinear(Linear):
     """
 
     def arrange(self, weight: Tensor) -> Tensor:
-        usual_rows = 784
+        usual_rows = 8 * 196
         return torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -158,19 +158,18 @@ def test_bad_and_blank_slides_leave_the_others_alone(tmp_path, encoder):
     assert len(results["good"].embeddings) == 15
 
 
-@pytest.mark.parametrize("failing_read", [1, 2, 4])
+@pytest.mark.parametrize("corner", [PX, 18 * PX])
+@pytest.mark.parametrize("sample", [40, 1000])
 def test_a_read_that_fails_midway_fails_only_its_slide(
-    tmp_path, encoder, monkeypatch, failing_read
+    tmp_path, encoder, monkeypatch, corner, sample
 ):
-    reads = []
+    def fail_at_one_tile(block):
+        x, y = block.grid.x[block.indices], block.grid.y[block.indices]
+        if block.slide.width > 1000 and ((x == corner) & (y == corner)).any():
+            raise OSError("share unmounted")
 
-    def fail_once(block):
-        if block.slide.width > 1000:
-            reads.append(block)
-            if len(reads) == failing_read:
-                raise OSError("share unmounted")
-
-    watch_reads(monkeypatch, fail_once)
+    monkeypatch.setattr(units, "SAMPLE_TILES", sample)
+    watch_reads(monkeypatch, fail_at_one_tile)
     results = run([section_job(tmp_path, "big", 18, 19), section_job(tmp_path, "small")], encoder)
     assert "share unmounted" in results["big"].reason and results["big"].passing
     assert isinstance(results["small"], EmbeddedSlide)

@@ -4,6 +4,7 @@ import timm
 import torch
 from torch.nn import functional
 
+from histo_platform.encoders import folded_xcit
 from histo_platform.encoders.cuda_kernels import GeluInProduct, cross_covariance
 from histo_platform.encoders.folded_xcit import FoldedXcit, Recipe
 
@@ -16,12 +17,15 @@ def by_definition(qkv, temperature):
 
 def check_attention():
     for tokens, heads, width in [(196, 2, 48), (64, 1, 64), (5, 3, 32)]:
-        qkv = 30 * torch.randn(2, tokens, 3 * heads * width).half()  # Its squares overflow float16.
+        qkv = (20 + 30 * torch.randn(2, tokens, 3 * heads * width)).half()  # Products overflow.
         qkv[0, :, 0] = 0  # A query of no length.
         temperature = 1 + 10 * torch.rand(heads)
         expected = by_definition(qkv.float(), temperature)
         found = cross_covariance(qkv, temperature).float()
         torch.testing.assert_close(found, expected, atol=0.05, rtol=2e-3)
+        # The unfused form also rounds its scores to float16, whose precision is 1e-3.
+        unfused = folded_xcit.cross_covariance(qkv, temperature).float()
+        assert (unfused - expected).norm() < 1e-3 * expected.norm()
 
 
 def check_compiled_network():

@@ -129,6 +129,21 @@ def test_the_kernels_match_torch_in_tritons_interpreter():
     assert finished.returncode == 0, finished.stderr
 
 
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_attention_kernel_compiles_to_tensor_core_code(capability, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from histo_platform.encoders import cuda_kernels
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    shape = {"TOKENS": 196, "HEADS": 8, "WIDTH": 48, "PADDED_WIDTH": 64, "STEP": 64, "LEAST": 1e-12}
+    types = {"qkv": "*fp16", "temperature": "*fp32", "out": "*fp16"}
+    types |= dict.fromkeys(shape, "constexpr")
+    source = triton.compiler.ASTSource(cuda_kernels._attend, types, shape)
+    assert "mma" in triton.compile(source, GPUTarget("cuda", capability, 32)).asm["ptx"]
+
+
 @needs_cuda
 @pytest.mark.parametrize("name", [SMALL_XCIT, NAME])
 @pytest.mark.parametrize("expected_tiles", [0, 10**12])
