@@ -46,7 +46,7 @@ def _asap(root: Element) -> list[Outline]:
 
 
 def _imagescope(root: Element) -> list[Outline]:
-    outlines = []
+    drawn = []
     for layer in root.iter("Annotation"):
         regions = [(region, _region_shape(region)) for region in layer.iter("Region")]
         holes = shapely.STRtree([s for region, s in regions if region.get("NegativeROA") == "1"])
@@ -58,8 +58,18 @@ def _imagescope(root: Element) -> list[Outline]:
                 touching = holes.geometries[holes.query(shape)]
                 cut = shapely.union_all([hole for hole in touching if not hole.covers(shape)])
                 label = tidy(layer.get("Name")) or tidy(region.get("Text")) or attribute
-                outlines.append(Outline(label, shape.difference(cut)))
-    return outlines
+                drawn.append((label, _colour(layer), shape.difference(cut)))
+    # Where nothing is named, people tell the layers apart by their colours.
+    by_name = any(label for label, _, shape in drawn if not shape.is_empty)
+    return [Outline(label if by_name else colour, shape) for label, colour, shape in drawn]
+
+
+def _colour(layer: Element) -> str | None:
+    """As #rrggbb. Windows keeps red in the lowest byte."""
+    number = layer.get("LineColor", "")
+    return (
+        f"#{(int(number) & 0xFFFFFF).to_bytes(3, 'little').hex()}" if number.isdecimal() else None
+    )
 
 
 def _region_shape(region: Element) -> shapely.Geometry:

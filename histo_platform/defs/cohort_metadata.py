@@ -31,15 +31,19 @@ def describe_cohort(
         }
         described["tile_clusters"] = fractions.id, assigned
         described["cluster_fractions"] = fractions.id, _fractions(fractions)
+    report = steps.get("reports")
     if purity := steps.get("purity"):
-        shares = {"tiles in pure clusters": table(purity.table("purity_summary").to_dicts())}
+        shares: Metadata = {
+            "tiles in pure clusters": table(purity.table("purity_summary").to_dicts())
+        }
+        if report and "purity" in report.facts["figures"]:
+            shares["purity"] = picture((report.folder / "purity.png").read_bytes(), "png")
         described["cluster_purity"] = purity.id, shares | _bullets("notes", purity.facts["notes"])
     if patients := steps.get("patients"):
         counts = {
             name.replace("_", " "): n for name, n in patients.facts.items() if name != "notes"
         }
         described["patients"] = patients.id, counts | _bullets("notes", patients.facts["notes"])
-    report = steps.get("reports")
     if survival := steps.get("survival_models"):
         described["survival_models"] = survival.id, _survival(survival, report)
     if report:

@@ -52,7 +52,8 @@ def export_tiles(
     slides = {slide.planned.slide_id: slide for slide in published.slides}
     query = _LABELLED.format(table="tile_annotations" if from_annotations else "tile_labels")
     with open_catalog(study, spare=True) as catalog:
-        tiles = catalog.execute(query, {"slides": list(slides), "most": per_label or 2**62}).pl()
+        chosen = catalog.sql(query, params={"slides": list(slides), "most": per_label or 2**62})
+        tiles = pl.DataFrame(chosen.to_arrow_table())
     if tiles.is_empty():
         raise SettingsError(
             "No tile has a label. Label clusters with `histo clusters label`, or export annotated "

@@ -47,6 +47,7 @@ class _Source:
     name: str
     header: Header
     slide: PlannedSlide | None = None
+    is_ambiguous: bool = False
 
 
 def import_embeddings(
@@ -150,10 +151,11 @@ def _with_slides(plan: Plan, cohort: str, sources: dict[str, _Source]) -> dict[s
     slides = {slide.file: slide for slide in plan.slides if slide.cohort == cohort}
     found = [slide.found for slide in slides.values() if slide.found]
     paired = slides_of_imports([source.name for source in sources.values()], found)
+    stems = Counter(slide.stem for slide in found)
 
     def completed(source: _Source) -> _Source:
         if source.name not in paired:
-            return source
+            return replace(source, is_ambiguous=stems[source.name.rpartition("/")[2]] > 1)
         slide = slides[paired[source.name].file]
         try:
             with open_planned(plan, slide) as opened:
@@ -171,6 +173,8 @@ def _import(
     plan: Plan, request: Request, file: str, source: _Source, earlier: dict[str, SlideRecord]
 ) -> Outcome:
     header, recipe_id = source.header, import_recipe(plan.space).id
+    if source.is_ambiguous:
+        raise HistoError("Several slides have this name. Put it in the same subfolder as its own.")
     corners, embeddings = request.layout.tiles(source.path)
     if header.width and header.height and (corners >= (header.width, header.height)).any():
         raise HistoError(
@@ -188,8 +192,6 @@ def _import(
         if before.content_hash == content_hash:
             return Outcome(file, "unchanged", header.n_tiles)
         return Outcome(file, "skipped", 0, "Its slide has other embeddings. --replace takes these.")
-    if before and before.imported:
-        remove_record(plan.study, before.slide_id)  # It may have come under another path.
     folder = result_folder(plan.study.storage, result_id(content_hash, recipe_id))
     slide = _as_embedded(plan.study, request.layout, source, corners, embeddings)
     result = write_result(folder, slide, recipe_id, header.weights_hash or "")
@@ -207,6 +209,8 @@ def _import(
         imported=True,
     )
     commit_record(plan.study, record)
+    if before and before.imported and before.slide_id != record.slide_id:  # by another path
+        remove_record(plan.study, before.slide_id)
     return Outcome(file, "imported", header.n_tiles)
 
 

@@ -11,7 +11,7 @@ from histo_platform.errors import SettingsError
 from histo_platform.pipeline.analysis import refresh
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
-from histo_platform.pipeline.review import Review, read_review
+from histo_platform.pipeline.review import Review
 from histo_platform.store.assignments import read_assignment
 from histo_platform.store.places import assignment_place, result_folder
 from histo_platform.store.reading import open_catalog
@@ -32,7 +32,10 @@ class PublishedSlide:
 class Published:
     plan: Plan
     slides: list[PublishedSlide]
-    review: Review
+
+    @property
+    def review(self) -> Review:
+        return self.plan.review
 
     @property
     def study(self) -> Study:
@@ -59,7 +62,7 @@ def read_published(study: Study, cohorts: Sequence[str] = ()) -> Published:
     """Publishes first, if labels or annotations have changed since. The lock is then let go."""
     with study.writing():
         refresh(study)
-        plan, review = make_plan(study), read_review(study)
+        plan = make_plan(study)
         with open_catalog(study, spare=True) as catalog:
             rows = catalog.execute("SELECT slide_id FROM slides WHERE status = 'ok'").fetchall()
     names = [cohort.name for cohort in plan.cohorts]
@@ -75,9 +78,7 @@ def read_published(study: Study, cohorts: Sequence[str] = ()) -> Published:
         is_shared = counts[_by_stem(slide).casefold()] > 1
         return f"{slide.cohort}/{slide.file}" if is_shared else _by_stem(slide)
 
-    return Published(
-        plan, [PublishedSlide(s, s.result, name(s)) for s in chosen if s.result], review
-    )
+    return Published(plan, [PublishedSlide(s, s.result, name(s)) for s in chosen if s.result])
 
 
 def check_destination(study: Study, targets: Sequence[Path], overwrite: bool) -> None:

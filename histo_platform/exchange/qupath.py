@@ -52,7 +52,9 @@ def merged_outline(x: np.ndarray, y: np.ndarray, size: int) -> shapely.Geometry:
     breaks = np.flatnonzero((np.diff(y) != 0) | (np.diff(x) > size))
     first, last = np.append(0, breaks + 1), np.append(breaks, len(x) - 1)
     runs = shapely.box(x[first], y[first], x[last] + size, y[first] + size)
-    return shapely.orient_polygons(shapely.disjoint_subset_union_all(runs))
+    # With no tolerance, this only drops the points along straight edges.
+    merged = shapely.simplify(shapely.union_all(runs), 0, preserve_topology=False)
+    return shapely.orient_polygons(merged)
 
 
 def _feature(outline: shapely.Geometry, name: str, label: str, n_tiles: int) -> dict[str, Any]:

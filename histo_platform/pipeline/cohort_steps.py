@@ -139,6 +139,8 @@ def report_step(study: Study, cohort: CohortState, model: ClusterModel, review: 
     )
     sources = [cohort.steps[name] for name in [*names, "purity"] if name in cohort.steps]
 
+    imported = [bool(e.slide.record and e.slide.record.imported) for e in usable(cohort.roster)]
+
     def compute(folder: Path) -> Computed:
         from histo_platform.pipeline.sample_tiles import typical_tiles
         from histo_platform.reports.page import Methods, write_report
@@ -150,6 +152,9 @@ def report_step(study: Study, cohort: CohortState, model: ClusterModel, review: 
             fit_cohorts=model.fit_on,
             version=histo_platform.__version__,
             survival=settings.survival,
+            annotations=settings.annotations,
+            n_embedded=imported.count(False),
+            n_imported=imported.count(True),
         )
         report = write_report(
             folder / REPORT_FOLDER,

@@ -61,6 +61,8 @@ def slides_of_imports(names: Sequence[str], found: Sequence[SlideFile]) -> dict[
     by_stem: dict[str, list[SlideFile]] = defaultdict(list)
     for slide in found:
         by_path[str(PurePosixPath(slide.file).parent / slide.stem)].append(slide)
+        if slide.file.rpartition("/")[2] != slide.stem:
+            by_path[slide.file].append(slide)
         by_stem[slide.stem].append(slide)
     stems = Counter(name.rpartition("/")[2] for name in names)
     paired = {}

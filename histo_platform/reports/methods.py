@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from histo_platform.reports.verdicts import Tables, baseline_title, rows_of
+from histo_platform.settings.annotations import AnnotationSettings
 from histo_platform.settings.survival import SurvivalSettings
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.survival.validation import BOOTSTRAPS
@@ -17,18 +18,39 @@ class Methods:
     fit_cohorts: Sequence[str]
     version: str
     survival: SurvivalSettings
+    annotations: AnnotationSettings = AnnotationSettings()  # noqa: RUF009 (immutable)
+    n_embedded: int = 1
+    n_imported: int = 0
+    """The cohort's slides that were embedded here, and by another tool."""
 
 
 def methods_paragraph(methods: Methods, tables: Tables, exploratory: bool) -> str:
     tiles = methods.tiles
-    sentences = [
-        f"Slides were cut into tiles of {tiles.size} pixels at {tiles.mpp:g} µm per pixel, with "
-        f"{tiles.overlap:.0%} overlap and at least {tiles.min_tissue:.0%} tissue, and embedded "
-        f"with {methods.encoder}. Mini-batch k-means (k = {methods.k}) was fitted, without "
+    sentences = []
+    if methods.n_embedded:
+        sentences.append(
+            f"Slides were cut into tiles of {tiles.size} pixels at {tiles.mpp:g} µm per pixel, "
+            f"with {tiles.overlap:.0%} overlap and at least {tiles.min_tissue:.0%} tissue, and "
+            f"embedded with {methods.encoder}."
+        )
+    if methods.n_imported:
+        sentences.append(
+            f"The {methods.encoder} embeddings of {methods.n_imported:,} slides were made with "
+            "another tool, on its own tiles, and imported."
+        )
+    sentences += [
+        f"Mini-batch k-means (k = {methods.k}) was fitted, without "
         f"outcomes, on normalised embeddings from cohort{'s' * (len(methods.fit_cohorts) > 1)} "
         f"{', '.join(methods.fit_cohorts)}. Each patient "
         "was described by the fraction of their tiles, pooled over slides, in each cluster."
     ]
+    if rows_of(tables, "purity_summary"):
+        sentences.append(
+            f"A tile that was at least {methods.annotations.min_cover:.0%} annotated took the "
+            "label that covered most of it."
+        )
+        groups = methods.annotations.groups.items()
+        sentences += [f"The group {name} is {', '.join(labels)}." for name, labels in groups]
     if methods.survival.features == "labels":
         sentences.append("Clusters were labelled, and their fractions summed by label.")
     if exploratory:

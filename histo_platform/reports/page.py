@@ -1,4 +1,4 @@
-"""A cohort's survival report: one self-contained page, with its figures beside it as SVG."""
+"""A cohort's report: one self-contained page, with its figures beside it as SVG."""
 
 import base64
 import os
@@ -11,7 +11,8 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from histo_platform.reports import drawing, verdicts
+from histo_platform.annotations.purity import LARGE_TILES, PURE
+from histo_platform.reports import drawing, purity, verdicts
 from histo_platform.reports.cohort_figures import curves_figure, forest_figure
 from histo_platform.reports.methods import Methods, methods_paragraph
 from histo_platform.reports.performance_figures import calibration_figure, comparison_figure
@@ -21,7 +22,7 @@ __all__ = ["Methods", "Report", "write_report"]
 
 FIGURES = (
     *("comparison", "calibration", "kaplan_meier", "cumulative_incidence", "forest"),
-    "validation_calibration",
+    *("validation_calibration", "purity", "purity_curve"),
 )
 MAX_GALLERIES = 18
 MAX_TILES = 16
@@ -48,13 +49,19 @@ def write_report(
     """`sample_tiles` gives JPEGs of a cluster or label, by its name."""
     with drawing.house_style():
         pictures = {name: drawing.save(figure, synthetic) for name, figure in _figures(tables)}
-    sentences = verdicts.opening_sentences(tables, exploratory)
+    on_purity = purity.purity_sentences(tables)
+    has_outcomes = "patients" in tables or not on_purity
+    sentences = verdicts.opening_sentences(tables, exploratory) if has_outcomes else []
     exploratory = verdicts.EXPLORATORY in sentences
     summary = rows_of(tables, "survival_summary")
     page = _template().render(
         cohort=cohort,
         synthetic=synthetic,
         sentences=sentences,
+        on_purity=on_purity,
+        subject="Histology and outcome" if has_outcomes else "Clusters and annotations",
+        pure=PURE,
+        large_tiles=LARGE_TILES,
         notes=notes,
         summary=summary,
         rows=lambda name, **equal: rows_of(tables, name, **equal),
@@ -74,7 +81,8 @@ def write_report(
         else:
             (folder / f"{name}.svg").unlink(missing_ok=True)
     _replace(folder / "index.html", page.encode())
-    return Report(folder / "index.html", sentences, {n: p.png for n, p in pictures.items()})
+    figures = {name: picture.png for name, picture in pictures.items()}
+    return Report(folder / "index.html", sentences + on_purity, figures)
 
 
 def _figures(tables: Tables) -> Iterator[tuple[str, Figure]]:
@@ -88,6 +96,10 @@ def _figures(tables: Tables) -> Iterator[tuple[str, Figure]]:
         yield "forest", forest_figure(tables)
     if rows_of(tables, name := "validation_calibration"):
         yield name, calibration_figure(tables, name, rows_of(tables, "survival_validation"))
+    if rows_of(tables, "purity_summary"):
+        yield "purity", purity.purity_figure(tables)
+    if rows_of(tables, "purity_curve"):
+        yield "purity_curve", purity.purity_curve_figure(tables)
 
 
 def _exclusions(rows: list[Row]) -> dict[str, dict[str, list[str]]]:
@@ -129,6 +141,7 @@ def _template() -> jinja2.Template:
         "p": lambda value: "\N{EN DASH}" if value is None else verdicts.p_text(value),
         "baseline": lambda name: verdicts.capitalised(verdicts.baseline_title(name)),
         "capitalised": verdicts.capitalised,
+        "grouping": purity.grouping_title,
         "cautions": verdicts.cautions,
         "with_limits": verdicts.with_limits,
         "base64": lambda content: base64.b64encode(content).decode(),

@@ -1,0 +1,197 @@
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from histo_platform_tests import tiny_encoder
+from histo_platform_tests.annotations.drawings import feature, square, write_geojson
+from histo_platform_tests.exchange.other_tools import (
+    features,
+    write_clam,
+    write_histoencoder,
+    write_trident,
+)
+
+STORED = "SELECT embedding FROM embeddings JOIN slides USING (slide_id) {} ORDER BY file, tile_id"
+
+
+@pytest.fixture
+def bare(study):
+    """A study whose settings name neither encoder nor tiles."""
+    study.set(tiles={"size": None}, encoder={"name": None, "weights": None})
+    return study
+
+
+@pytest.fixture
+def theirs(tmp_path):
+    return tmp_path / "theirs"
+
+
+def take(study, folder, *options, kind="h5", cohort="a"):
+    return study.cli("import", kind, folder, "--cohort", cohort, *options)
+
+
+def stored(study, where=""):
+    return np.array([row[0] for row in study.sql(STORED.format(where))])
+
+
+def as_the_studys(path, seed=0, **options):
+    values = features(seed, tiny_encoder.DIM)
+    write_trident(path, values, **({"encoder": tiny_encoder.NAME, "size": 64} | options))
+    return values
+
+
+def test_an_encoder_that_cannot_run_reaches_survival_without_torch(bare, theirs):
+    for seed in range(30):
+        write_trident(theirs / f"p{seed:03d}.h5", features(seed))
+    (bare.root / "cohorts/a").mkdir()
+    bare.add_clinical(30)
+    write_geojson(bare.root / "cohorts/a/annotations/p000.geojson", feature("t", square(0, 0, 512)))
+    script = (
+        "import sys\nfrom histo_platform.cli.main import main\n"
+        "try: main(sys.argv[1:])\nfinally: assert 'torch' not in sys.modules"
+    )
+    arguments = ["import", "h5", theirs, "--cohort", "a", "--study", bare.root]
+    result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+    assert (bare.open().settings.encoder.name, bare.open().settings.tiles.size) == ("uni_v1", 256)
+    assert np.array_equal(stored(bare), np.concatenate([features(seed) for seed in range(30)]))
+    assert bare.sql("SELECT baseline, n FROM survival_summary") == [("grade_group", 30)]
+    assert bare.sql("SELECT DISTINCT mpp, tissue FROM slides, tiles") == [(None, None)]
+    page = (bare.root / "reports/a/index.html").read_text()
+    assert "made with another tool" in page and "50% tissue" not in page
+    assert "of 1 annotated tiles" in page
+    assert bare.cli("run").exit_code == bare.cli("gc").exit_code == 0
+    assert len(stored(bare)) == 360
+
+
+def test_clam_files_need_the_encoder_and_tile_size_stated(bare, theirs):
+    write_clam(theirs / "A.h5", features(0))
+    assert "--encoder" in take(bare, theirs).output
+    assert "--tile-size" in take(bare, theirs, "--encoder", "r50").output
+    assert take(bare, theirs, "--encoder", "r50", "--tile-size", 256).exit_code == 0
+    assert bare.sql("SELECT x, y, size FROM tiles WHERE tile_id = 1") == [(512, 256, 256)]
+
+
+def test_histoencoder_features_keep_their_numeric_order(bare, theirs):
+    write_histoencoder(theirs / "slide.1", features(0))
+    assert take(bare, theirs, "--encoder", "theirs", kind="histoencoder").exit_code == 0
+    assert np.array_equal(stored(bare), features(0))
+    assert bare.sql("SELECT file, patient_id FROM slides") == [("slide.1", "slide.1")]
+
+
+def test_bad_files_fail_by_name_and_the_rest_are_imported(bare, theirs):
+    for seed in range(2):
+        write_trident(theirs / f"good{seed}.h5", features(seed))
+    write_trident(theirs / "nan.h5", features(2) * np.nan)
+    write_trident(theirs / "huge.h5", features(3) * 1e6)
+    write_trident(theirs / "longer.h5", features(4, dim=20))
+    write_trident(theirs / "zoomed.h5", features(5), magnification=10)
+    write_trident(theirs / "pooled.h5", features(6)[0])
+    (theirs / "cut.h5").write_bytes((theirs / "good0.h5").read_bytes()[:900])
+    result = take(bare, theirs)
+    assert result.exit_code == 1
+    assert bare.statuses() == {"good0": "ok", "good1": "ok"}
+    for name in ("nan", "huge", "longer", "zoomed", "pooled", "cut"):
+        assert f"Failed: {name}.h5: " in result.output
+
+
+def test_files_of_two_encoders_are_refused_before_anything_changes(bare, theirs):
+    write_trident(theirs / "A.h5", features(0))
+    assert take(bare, theirs, "--encoder", "conch_v1").exit_code == 2
+    write_trident(theirs / "B.h5", features(1), encoder="conch_v1")
+    settings = (bare.root / "histo.toml").read_text()
+    result = take(bare, theirs)
+    assert result.exit_code == 2 and "uni_v1 (A.h5), conch_v1 (B.h5)" in result.output
+    assert (bare.root / "histo.toml").read_text() == settings and not bare.plan().slides
+
+
+def test_a_stated_encoder_is_never_replaced(study, theirs):
+    write_trident(theirs / "A.h5", features(0))
+    assert take(study, theirs).exit_code == 2
+    assert study.open().settings.encoder.name == tiny_encoder.NAME
+
+
+def test_a_study_with_embeddings_takes_no_other_encoders(done, theirs):
+    as_the_studys(theirs / "A.h5", encoder="uni_v1")
+    result = take(done, theirs, cohort="b")
+    assert result.exit_code == 2 and "cannot be mixed" in result.output
+    assert len(done.statuses()) == 6
+
+
+def test_a_slide_embedded_by_a_namesake_model_is_not_mixed_with_imports(study, theirs):
+    write_trident(theirs / "A.h5", features(0), tiny_encoder.NAME, size=64)
+    take(study, theirs)
+    study.add_slides(1)
+    study.update()
+    assert study.statuses() == {"A": "ok", "p000.tiff": "failed"}
+
+
+@pytest.mark.parametrize("slide_comes_first", [True, False])
+def test_an_imported_slide_whose_file_is_there_is_not_embedded(study, theirs, slide_comes_first):
+    values = as_the_studys(theirs / "p000.h5")
+    if slide_comes_first:
+        study.add_slide("batch/p000.tiff", 0)
+    take(study, theirs)
+    study.add_slide("batch/p000.tiff", 0)
+    assert study.update() == []
+    assert study.statuses() == {"batch/p000.tiff": "ok"}
+    assert np.array_equal(stored(study), values)
+
+
+def test_an_import_that_could_be_either_of_two_slides_fails(study, theirs):
+    study.add_slide("x/HE.tiff", 0)
+    study.add_slide("y/HE.tiff", 1)
+    as_the_studys(theirs / "HE.h5")
+    assert "Failed: HE.h5: Several slides" in take(study, theirs).output
+    as_the_studys(theirs / "y/HE.h5")
+    take(study, theirs)
+    assert study.update() == ["x/HE.tiff"]
+
+
+def test_embeddings_are_replaced_only_when_asked(done, theirs):
+    where = "WHERE file = 'p000.tiff'"
+    own, values = stored(done, where), as_the_studys(theirs / "p000.h5")
+    result = take(done, theirs)
+    assert result.exit_code == 1 and "--replace" in result.output
+    assert np.array_equal(stored(done, where), own)
+    assert take(done, theirs, "--replace").exit_code == 0
+    assert np.array_equal(stored(done, where), values)
+    assert "unchanged" in take(done, theirs).output
+    assert done.cli("import", "remove", "--cohort", "a", "p000.tiff").exit_code == 0
+    assert np.array_equal(stored(done, where), own)
+
+
+def test_imports_fail_under_another_encoder_and_come_back(study, theirs):
+    values = as_the_studys(theirs / "A.h5")
+    take(study, theirs)
+    study.set(tiles={"min_tissue": 0.1})
+    study.update()
+    assert study.statuses() == {"A": "ok"}
+    study.set(encoder={"name": "other"})
+    study.update()
+    assert study.statuses() == {"A": "failed"} and not len(stored(study))
+    study.cli("gc")
+    study.set(encoder={"name": tiny_encoder.NAME})
+    study.update()
+    assert np.array_equal(stored(study), values)
+
+
+def test_patients_come_from_the_slide_sheet_and_copies_count_once(study, theirs):
+    as_the_studys(theirs / "A.h5")
+    as_the_studys(theirs / "B.h5", seed=1)
+    shutil.copy(theirs / "B.h5", theirs / "B copy.h5")
+    take(study, theirs)
+    (study.root / "cohorts/a/slides.csv").write_text("file,patient_id\nA.svs,007\nB,007\n")
+    study.update()
+    assert study.statuses()["B copy"] == "duplicate"
+    query = "SELECT patient_id, sum(n_tiles) FROM cluster_fractions GROUP BY 1"
+    assert study.sql(query) == [("007", 24)]
+
+
+def test_a_cohorts_name_is_not_a_path(study, theirs):
+    as_the_studys(theirs / "A.h5")
+    assert take(study, theirs, cohort="../x").exit_code == 2
+    assert not (study.root / "x").exists()
