@@ -1,8 +1,11 @@
 """Errors meant for users. Each message names the file or key, the cause and the remedy."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_FULL_BELOW_BYTES = 16 << 20
 
 
 class HistoError(Exception):
@@ -38,8 +41,15 @@ def storage_error(folder: Path) -> Iterator[None]:
     """Turn a failure to write under `folder` into a message for the user."""
     try:
         yield
-    except OSError as error:
+    except HistoError:
+        raise
+    except Exception as error:
+        # SQLite and DuckDB each have errors of their own for a full disk.
+        is_full = folder.exists() and shutil.disk_usage(folder).free < _FULL_BELOW_BYTES
+        if not (is_full or isinstance(error, OSError)):
+            raise
         raise StorageError(
-            f"Could not write under {folder}: {error}. Free some space there (`histo gc` drops "
-            "superseded files) or mend its permissions, then run again. What was finished is kept."
+            f"Could not write under {folder}: {'the disk is full' if is_full else error}. Free "
+            "some space there (`histo gc` drops superseded files) or mend its permissions, then "
+            "run again. What was finished is kept."
         ) from error

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from histo_platform.errors import SettingsError
+
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
@@ -41,4 +43,7 @@ def _check_encoder(name: str) -> None:
         from histo_platform.encoders.weights import unknown_encoder
 
         if not timm.is_model(name):
-            raise unknown_encoder(name)
+            raise SettingsError(
+                f"{unknown_encoder(name)} For another tool's embeddings, leave --encoder out: "
+                "`histo import` names it."
+            )

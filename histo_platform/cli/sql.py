@@ -36,7 +36,7 @@ def print_query(study: Study, query: str, style: str) -> None:
         republish(study)
     with open_catalog(study) as catalog:
         try:
-            if not query.strip():
+            if not catalog.extract_statements(query):
                 raise SettingsError('The query is empty. Try "SHOW TABLES".')
             result = catalog.execute(query)
             rows = itertools.chain.from_iterable(iter(lambda: result.fetchmany(2048), []))

@@ -24,7 +24,7 @@ def update_study(
         plan = make_plan(study, confirmed)
         check_frozen(plan)
         due = [slide for slide in plan.slides if slide.work(retry)]
-        if due or plan.needs_publishing():
+        if due or plan.needs_publishing() or plan.faulty_cohorts():
             try:
                 _run_jobs(plan, due, confirmed)
             except (KeyboardInterrupt, EncoderError):
@@ -48,7 +48,7 @@ def _run_jobs(plan: Plan, due: list[PlannedSlide], confirmed: tuple[str, ...]) -
     if due:
         _embed(plan, due)
         plan = make_plan(plan.study, confirmed)
-    if not plan.stale_cohorts():
+    if not (plan.stale_cohorts() or plan.faulty_cohorts()):
         republish(plan.study)
         return
     from histo_platform.defs.launch import open_instance, run_cohorts

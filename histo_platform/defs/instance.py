@@ -35,6 +35,8 @@ def dagster_home(study: Study) -> Path:
                 "[dagster] postgres_url needs dagster-postgres: in the project's folder, "
                 "pip install '.[postgres]'"
             )
+        # The driver that dagster-postgres installs, which is no longer SQLAlchemy's default.
+        url = url.replace("postgresql://", "postgresql+psycopg2://", 1)
         _check_postgres(url)
         config["storage"] = {"postgres": {"postgres_url": url}}
     home, text = study.storage / "dagster", yaml.safe_dump(config).encode()

@@ -1,6 +1,5 @@
 """Running the jobs in this process, on the study's instance, so that they show in the UI."""
 
-import contextlib
 import uuid
 from typing import Any
 
@@ -35,8 +34,8 @@ def run_slides(instance: dg.DagsterInstance, scope: Scope, slide_ids: list[str])
 def run_cohorts(instance: dg.DagsterInstance, plan: Plan) -> None:
     register_partitions(instance, plan)
     scope = Scope(plan)
-    for cohort in cohorts_due(instance, plan):
-        tags = {"dagster/partition": cohort_key(cohort.name)}
+    for name in sorted({c.name for c in [*cohorts_due(instance, plan), *plan.faulty_cohorts()]}):
+        tags = {"dagster/partition": cohort_key(name)}
         _execute(instance, analyse_cohorts.name, scope, {}, tags)
 
 
@@ -48,8 +47,12 @@ def _execute(
     tags: dict[str, str],
 ) -> None:
     run_id = str(uuid.uuid4())
-    # A `Failure` stands for bad input, which the records and the summary tell of.
-    with alive(scope.plan.study, run_id), contextlib.suppress(dg.Failure):
-        defs.resolve_job_def(job).execute_in_process(
-            config | _QUIET, instance, run_id=run_id, tags=tags, resources={"scope": scope}
-        )
+    try:
+        with alive(scope.plan.study, run_id):
+            defs.resolve_job_def(job).execute_in_process(
+                config | _QUIET, instance, run_id=run_id, tags=tags, resources={"scope": scope}
+            )
+    except dg.Failure:
+        pass  # Bad input, which the records and the summary tell of.
+    except dg.DagsterExecutionInterruptedError:
+        raise KeyboardInterrupt from None

@@ -109,6 +109,9 @@ def _cohorts_to_fit(plan: Plan) -> list[str]:
     if stated := plan.study.settings.clusters.fit_on:
         return sorted(set(stated))
     present = [cohort.name for cohort in plan.cohorts if cohort.slides]
+    # A cohort that is to validate a model must not have shaped its clusters.
+    own = [name for name in present if not plan.study.settings.cohort(name).validate_with]
+    present = own or present
     return [name for name in plan.models.first_cohorts if name in present] or present
 
 

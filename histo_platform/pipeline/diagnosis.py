@@ -30,11 +30,14 @@ class Finding:
 
 
 def diagnose(study: Study) -> list[Finding]:
-    findings = [_device(), _encoder(study), _study_folder(study)]
+    findings = [_device(), _study_folder(study)]
     try:
         plan = make_plan(study)
     except (HistoError, OSError) as error:
         return [*findings, Finding("settings", "problem", str(error))]
+    # Imported embeddings may come from an encoder that cannot be run here, and need not be.
+    if not plan.slides or not all(slide.record and slide.record.imported for slide in plan.slides):
+        findings.append(_encoder(study))
     return [*findings, _disk(plan), *_cohort_folders(plan)]
 
 
@@ -90,7 +93,9 @@ def _cohort_folders(plan: Plan) -> Iterator[Finding]:
     for cohort in plan.cohorts:
         check, folder = f"cohort {cohort.name}", plan.study.slides_folder(cohort.name)
         files = [slide.file for slide in cohort.slides if slide.found]
-        if not os.access(folder, os.R_OK):
+        if cohort.slides and not files and not cohort.held:
+            yield Finding(check, "ok", f"{len(cohort.slides):,} imported slides")
+        elif not os.access(folder, os.R_OK):
             yield Finding(check, "problem", f"{folder} is missing or cannot be read.")
         elif cohort.held_warning:
             yield Finding(check, "problem", cohort.held_warning)

@@ -28,6 +28,7 @@ _OVERVIEW = "overview.jpg"
 def credit_microarrays(study: Study, cohort: CohortState, settings: TmaSettings) -> None:
     """A slide whose cores cannot be credited with certainty fails; the others go on."""
     copies = {entry.slide.file for entry in cohort.roster if entry.status == "duplicate"}
+    copies -= set(settings.slides)
     files = [slide.file for slide in cohort.plan.slides if slide.file not in copies]
     for index, entry in enumerate(cohort.roster):
         if entry.status != "ok":

@@ -101,6 +101,11 @@ class Plan:
             return self.cohorts
         return [cohort for cohort in self.cohorts if not self._is_published(cohort)]
 
+    def faulty_cohorts(self) -> list[CohortPlan]:
+        """Those with a step that failed. A run that a person starts tries them again."""
+        shown = self.published["cohorts"] if self.published else {}
+        return [cohort for cohort in self.cohorts if shown.get(cohort.name, {}).get("faults")]
+
     def needs_publishing(self) -> bool:
         return (
             not self.published

@@ -8,12 +8,14 @@ import numpy as np
 import polars as pl
 
 from histo_platform.annotations.purity import cluster_purity, groupings, pure_shares
-from histo_platform.clustering.kmeans import assign, fit_centroids, unit_length
+from histo_platform.clustering.kmeans import assign, fit_centroids
+from histo_platform.pipeline.fit_sample import draw_sample
 from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.settings.annotations import BY_LABEL, AnnotationSettings, label_key
 from histo_platform.store.assignments import read_assignment
 from histo_platform.store.cohort_tables import Computed, Stored, stored_or_computed
 from histo_platform.store.places import assignment_place, result_folder
+from histo_platform.store.records import SlideResult
 from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings
 from histo_platform.store.study import Study
 
@@ -22,6 +24,7 @@ VERSION = 1
 CURVE_CLUSTERS = (2, 4, 8, 16, 32, 64, 128, 256)
 CURVE_TILES = 20_000
 _CURVE_ROW_GROUPS = 400
+_FIT_SLIDES, _FIT_TILES = 200, 10_000
 _LEAST_TILES_PER_CLUSTER = 5
 
 Annotated = Sequence[tuple[str, Stored]]
@@ -29,9 +32,9 @@ Annotated = Sequence[tuple[str, Stored]]
 
 
 def purity_tables(
-    study: Study, tree_id: str, annotated: Annotated
+    study: Study, tree_id: str, results: list[SlideResult], annotated: Annotated
 ) -> tuple[dict[str, pl.DataFrame], list[str]]:
-    """The tables, which lack `cohort`, and notes for the user."""
+    """The tables, which lack `cohort`, and notes. `results` are all the cohort's slides."""
     settings = study.settings.annotations
     parts, row_groups = [], []
     for slide, (result_id, stored) in enumerate(annotated):
@@ -56,7 +59,7 @@ def purity_tables(
         for_each_grouping(_count(clusters, sample["label"]), pure_shares).with_columns(
             n_clusters=pl.lit(int(clusters.name), pl.Int32)
         )
-        for clusters in _partitions(study, sample)
+        for clusters in _partitions(study, results, sample)
     ]
     tables = {
         "cluster_purity": purity.filter(grouping=BY_LABEL).drop("grouping"),
@@ -90,24 +93,37 @@ def _sample(annotated: Annotated, row_groups: list[tuple[int, int]]) -> pl.DataF
     return tiles[np.sort(rng.permutation(tiles.height)[:CURVE_TILES])].sort("result", "tile_id")
 
 
-def _partitions(study: Study, sample: pl.DataFrame) -> list[pl.Series]:
-    """The sample's clusters for each k, named by it. Splits and changed labels reuse them."""
-    sizes = [k for k in CURVE_CLUSTERS if k * _LEAST_TILES_PER_CLUSTER <= sample.height]
-    reads = sample.group_by("result", "group", maintain_order=True).agg("tile_id").rows()
+def _partitions(study: Study, results: list[SlideResult], sample: pl.DataFrame) -> list[pl.Series]:
+    """The sample's clusters for each k, named by it."""
+    parts = []
+    for result_id, group, tile_id in (
+        sample.group_by("result", "group", maintain_order=True).agg("tile_id").rows()
+    ):
+        (rows,) = read_embeddings(result_folder(study.storage, result_id), [group])
+        parts.append(rows[np.array(tile_id) % ROW_GROUP_TILES])
+    points = np.concatenate(parts)
+    return [
+        pl.Series(str(len(centroids)), assign(points, centroids)[0])
+        for centroids in _curve_centroids(study, results)
+        if len(centroids) * _LEAST_TILES_PER_CLUSTER <= len(points)
+    ]
 
-    def compute(_: Path) -> Computed:
-        parts = []
-        for result_id, group, tile_id in reads:
-            (rows,) = read_embeddings(result_folder(study.storage, result_id), [group])
-            parts.append(unit_length(rows[np.array(tile_id) % ROW_GROUP_TILES]))
-        points = np.concatenate(parts)
-        clusters = {str(k): assign(points, fit_centroids(points, k))[0] for k in sizes}
-        return Computed({"partitions": pl.DataFrame(clusters)})
 
-    if not sizes:
-        return []
-    stored = stored_or_computed(study, ["partitions", VERSION, sizes, reads], compute)
-    return stored.table("partitions").get_columns()
+def _curve_centroids(study: Study, results: list[SlideResult]) -> list[np.ndarray]:
+    """Fitted blind to the annotations, so neither a changed file nor a split fits them again."""
+    chosen = sorted(results, key=lambda result: result.result_id)[:_FIT_SLIDES]
+
+    def compute(folder: Path) -> Computed:
+        points = draw_sample(study, chosen, max(CURVE_CLUSTERS))
+        points = points[np.random.default_rng(0).permutation(len(points))[:_FIT_TILES]]
+        sizes = [k for k in CURVE_CLUSTERS if k * _LEAST_TILES_PER_CLUSTER <= len(points)]
+        for k in sizes:
+            np.save(folder / f"{k}.npy", fit_centroids(points, k))
+        return Computed(facts={"sizes": sizes})
+
+    inputs = ["curve centroids", VERSION, [result.result_id for result in chosen]]
+    stored = stored_or_computed(study, inputs, compute)
+    return [np.load(stored.folder / f"{k}.npy") for k in stored.facts["sizes"]]
 
 
 def _notes(labels: list[str], settings: AnnotationSettings) -> list[str]:

@@ -43,10 +43,13 @@ def load_settings(path: Path) -> Settings:
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes (single ones around "
-            "backslashes), and numbers a decimal point."
-        ) from None
+        remedy = (
+            "Put the keys under the heading that is there already."
+            if "twice" in str(error)
+            else "Text needs straight quotes (single ones around backslashes), and numbers a "
+            "decimal point."
+        )
+        raise SettingsError(f"{path} is not valid TOML: {error}. {remedy}") from None
     try:
         return Settings.model_validate(written)
     except ValidationError as error:

@@ -1,6 +1,7 @@
 """A worker as a child process, spoken to in pickles over its standard input and output."""
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -11,7 +12,7 @@ import threading
 import traceback
 from typing import IO, Any
 
-from histo_platform.pipeline.workers.messages import Assignment, Died, Message, Task
+from histo_platform.pipeline.workers.messages import Assignment, Died, Message, Ready, Task
 
 
 class LocalWorker:
@@ -55,6 +56,7 @@ def _write(pipe: IO[bytes], item: Any) -> None:
 
 def _serve_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    gc.disable()  # Until the encoder is loaded: importing torch leaves nothing to collect.
     # Whatever a library prints goes to standard error, clear of the messages.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -69,6 +71,9 @@ def _serve_parent() -> None:
             os._exit(0)  # The parent has closed the pipe, or has been killed.
 
     def say(message: Message) -> None:
+        if isinstance(message, Ready):
+            gc.freeze()
+            gc.enable()
         with contextlib.suppress(BrokenPipeError):
             _write(answers, message)
 

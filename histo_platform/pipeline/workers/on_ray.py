@@ -21,7 +21,10 @@ def ray_launchers(address: str, assignment: Assignment) -> list[Callable[[], Wor
     if not ray.is_initialized():
         _check_reachable(address)
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ray.exceptions.RayError, ConnectionError, RuntimeError) as error:
+            raise SettingsError(f"Could not join the Ray cluster at {address}: {error}") from None
     gpus = int(ray.cluster_resources().get("GPU", 0))
     machines = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     return [partial(RayWorker, assignment, gpus > 0)] * (gpus or max(machines, 1))

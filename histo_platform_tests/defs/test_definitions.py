@@ -1,0 +1,201 @@
+"""The assets, checks, sensors and schedule, on a real instance but without the daemon."""
+
+import time
+
+import dagster as dg
+import pytest
+
+from histo_platform.definitions import defs
+from histo_platform.defs.automation import automation
+from histo_platform.defs.launch import open_instance
+from histo_platform.defs.partitions import register_partitions
+from histo_platform.pipeline.planned_slide import slide_id
+from histo_platform_tests.threaded_worker import start_threaded_workers
+
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+
+class Served:
+    """Ticks the sensors and runs what they ask for, as the daemon would."""
+
+    def __init__(self, study, instance):
+        self.study, self.instance, self.cursors = study, instance, {}
+
+    def tick(self, name):
+        with dg.build_sensor_context(
+            instance_ref=self.instance.get_ref(), cursor=self.cursors.get(name), definitions=defs
+        ) as context:
+            result = defs.resolve_sensor_def(name).evaluate_tick(context)
+        self.cursors[name] = result.cursor
+        return result
+
+    def launch(self, job, request):
+        return defs.resolve_job_def(job).execute_in_process(
+            request.run_config | QUIET,
+            self.instance,
+            tags=request.tags,
+            asset_selection=request.asset_selection,
+            raise_on_error=False,
+        )
+
+    def settle(self):
+        """Returns the runs that two ticks, a settling time apart, led to."""
+        self.tick("new_slides")
+        time.sleep(1)
+        self.cursors.clear()
+        runs = [self.launch("embed_slides", r) for r in self.tick("new_slides").run_requests]
+        requests = self.tick("changed_cohorts").run_requests
+        return runs + [self.launch("analyse_cohorts", request) for request in requests]
+
+    def done(self, asset):
+        return self.instance.get_materialized_partitions(dg.AssetKey(asset))
+
+
+@pytest.fixture
+def served(done, monkeypatch):
+    done.set(arrivals={"settle_seconds": 1})
+    monkeypatch.setenv("HISTO_STUDY", str(done.root))
+    monkeypatch.setattr("histo_platform.defs.slides.start_workers", start_threaded_workers)
+    with open_instance(done.plan()) as instance:
+        register_partitions(instance, done.plan())
+        yield Served(done, instance)
+
+
+def checks(result):
+    return {(e.check_name, e.partition): e for e in result.get_asset_check_evaluations()}
+
+
+def test_the_definitions_load_and_every_asset_is_described():
+    dg.Definitions.validate_loadable(defs)
+    specs = {spec.key.to_user_string(): spec for spec in defs.resolve_all_asset_specs()}
+    partitions = {
+        name: spec.partitions_def and spec.partitions_def.name for name, spec in specs.items()
+    }
+    expected = {
+        **dict.fromkeys(["slides", "tiles", "embeddings"], "slide"),
+        "clusters": None,
+        **dict.fromkeys(
+            ["tile_clusters", "cluster_fractions", "patients", "survival_models"], "cohort"
+        ),
+    }
+    assert partitions.items() >= expected.items()
+    assert all(spec.description for spec in specs.values())
+
+
+def test_a_new_instance_learns_of_stored_work_and_then_the_sensors_rest(served):
+    assert all(run.success for run in served.settle())
+    assert len(served.done("embeddings")) == 6 and served.done("cluster_fractions") == {"a"}
+    assert served.tick("new_slides").skip_message == "No new slides."
+    assert served.tick("changed_cohorts").skip_message == "The tables are up to date."
+
+
+def test_a_file_is_left_alone_until_it_stops_changing_and_a_tick_hashes_nothing(
+    served, monkeypatch
+):
+    served.settle()
+    monkeypatch.delattr("histo_platform.pipeline.workers.embedder.hash_files")
+    for seed in (50, 51):
+        served.study.add_slide("growing.tiff", seed)
+        assert "to stop changing" in served.tick("new_slides").skip_message
+        assert not served.tick("changed_cohorts").run_requests
+        time.sleep(1)
+    (request,) = served.tick("new_slides").run_requests
+    assert request.run_config["ops"]["embed"]["config"]["slide_ids"] == [
+        slide_id("a", "growing.tiff")
+    ]
+
+
+def test_scattered_slides_share_a_run_and_one_that_turned_bad_fails_its_check(served):
+    served.settle()
+    served.study.add_slide("p001.tiff", 50)
+    served.study.slide("p004.tiff").write_bytes(b"damaged")
+    slides, cohort = served.settle()
+    good, bad = slide_id("a", "p001.tiff"), slide_id("a", "p004.tiff")
+    assert not slides.success and cohort.success
+    events = slides.get_asset_materialization_events()
+    assert [event.partition for event in events] == [good] * 3
+    assert checks(slides)["readable", good].passed and not checks(slides)["readable", bad].passed
+    assert "p004" in checks(cohort)["no_slide_is_left_out", "a"].description
+    assert served.settle() == []
+
+
+def test_only_the_cohort_whose_table_changed_is_run(served):
+    served.study.add_slides(2, "Cohort 2|b", first_seed=20)
+    served.settle()
+    served.study.add_clinical(2, "Cohort 2|b", first_seed=20)
+    assert "to stop changing" in served.tick("changed_cohorts").skip_message
+    (run,) = served.settle()
+    assert run.success and served.done("patients") == served.done("reports") == served.done(
+        "tile_clusters"
+    ) - {"a"}
+
+
+def test_a_removed_slide_loses_its_partition_and_a_removed_cohort_its_rows(served):
+    served.study.slide("", "b").mkdir(parents=True)
+    served.study.add_clinical(2, "b")
+    served.settle()
+    assert served.study.one("SELECT count(*) FROM patients") == 2
+    (served.study.root / "cohorts/b").rename(served.study.root / "b")
+    assert all(run.success for run in served.settle())
+    assert served.study.sql("FROM patients") == []
+    served.study.slide("p000.tiff").unlink()
+    served.settle()
+    assert len(served.instance.get_dynamic_partitions("slide")) == len(served.study.statuses()) == 5
+
+
+def test_work_that_failed_is_asked_for_again_only_after_a_pause(served):
+    served.tick("new_slides")
+    assert "runs failed" in served.tick("new_slides").skip_message
+    time.sleep(1.1)
+    assert served.tick("new_slides").run_requests
+
+
+def test_materialize_needs_no_config_and_shows_a_thumbnail_and_warnings(served):
+    served.study.add_slide("new.tiff", 50)
+    register_partitions(served.instance, served.study.plan())
+    key = slide_id("a", "new.tiff")
+    run = served.launch("embed_slides", dg.RunRequest(tags={"dagster/partition": key}))
+    shown = {m.asset_key.path[0]: m.metadata for m in run.asset_materializations_for_node("embed")}
+    assert shown["tiles"]["tile grid"].value.startswith("![](data:image/jpeg;base64,")
+    assert shown["embeddings"]["tiles"].value == 12 and shown["embeddings"]["tiles/s"].value > 0
+    assert "Little tissue" in checks(run)["enough_sharp_tissue", key].description
+
+
+def test_the_schedule_follows_the_settings_and_loads_what_the_sensor_leaves(served):
+    assert automation()[1][0].default_status == dg.DefaultScheduleStatus.STOPPED
+    served.settle()
+    served.study.set(arrivals={"watch": False, "cron": "30 1 * * *", "timezone": "Europe/Helsinki"})
+    (schedule,) = automation()[1]
+    assert (schedule.cron_schedule, schedule.execution_timezone) == (
+        "30 1 * * *",
+        "Europe/Helsinki",
+    )
+    assert schedule.default_status == dg.DefaultScheduleStatus.RUNNING
+    served.study.add_slides(2, "night", first_seed=20)
+    assert served.settle()[0].job_def.name == "analyse_cohorts" and len(served.done("tiles")) == 6
+    served.study.add_slides(1, "night", first_seed=22)
+    context = dg.build_schedule_context(served.instance, repository_def=defs.get_repository_def())
+    (request,) = defs.resolve_schedule_def("scheduled_load").evaluate_tick(context).run_requests
+    assert served.launch("embed_slides", request).success
+    served.settle()
+    assert served.done("cluster_fractions") == {"a", "night"} and len(served.done("tiles")) == 9
+
+
+def test_a_run_whose_process_died_is_failed_and_a_living_one_is_not(served):
+    from histo_platform.defs.abandoned import alive
+
+    job, study = defs.resolve_job_def("embed_slides"), served.study.open()
+    dead, living = (
+        served.instance.create_run_for_job(job, status=dg.DagsterRunStatus.STARTED).run_id
+        for _ in range(2)
+    )
+    with alive(study, living):
+        (study.storage / "running" / f"{dead}.lock").touch()
+        assert served.tick("new_slides").skip_message == "Slides are being embedded."
+    statuses = [served.instance.get_run_by_id(run).status.value for run in (dead, living)]
+    assert statuses == ["FAILURE", "STARTED"]
+
+
+def test_broken_settings_are_named_in_the_tick(served):
+    served.study.set(tiles={"sise": 1})
+    assert "tiles.sise" in served.tick("new_slides").skip_message

@@ -1,0 +1,70 @@
+"""Real processes for tests: started in groups of their own, and never left behind."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import time
+
+import psutil
+
+from histo_platform_tests.studies import HISTO
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return found
+
+
+def family(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return []
+
+
+def kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def are_gone(processes):
+    def is_gone(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(is_gone, processes))
+
+
+@contextlib.contextmanager
+def started(command, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
+    with subprocess.Popen(list(map(str, command)), start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            kill_all(family(process.pid))
+
+
+def histo(study, *arguments, **options):
+    return started([*HISTO, *arguments, "--study", study.root], **options)
+
+
+def serving(study):
+    """`histo serve`, with its output in the test's own."""
+    return histo(study, "serve", "--port", free_port(), stdout=None, stderr=None)
+
+
+def with_startup_code(folder, code):
+    """An environment in which every Python process runs `code` first."""
+    (folder / "sitecustomize.py").write_text(code)
+    return os.environ | {"PYTHONPATH": str(folder)}
