@@ -1,0 +1,36 @@
+PYTHON ?= python3
+UV := $(shell command -v uv || echo .uv/bin/uv)
+
+.PHONY: demo test lint install lock docs
+
+demo: install
+	.venv/bin/histo demo
+
+test: install
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+install: .venv/installed
+
+# Bytecode is compiled now, or importing torch would take seconds longer in every command
+# wherever Python is told not to write it.
+.venv/installed: pyproject.toml requirements.lock | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode --requirement requirements.lock --editable .
+	touch $@
+
+.uv/bin/uv:
+	$(PYTHON) -m venv .uv
+	.uv/bin/pip install --quiet uv
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
+		--no-header --no-annotate --output-file requirements.lock pyproject.toml
+
+docs: install
+	.venv/bin/python docs/reference.py
