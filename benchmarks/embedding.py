@@ -186,8 +186,8 @@ def main() -> None:
     add("--image", type=Path, required=True, help="an H&E image, at about 20x")
     # The peers are measured on a CPU only.
     add("--only", nargs="+", choices=names, default=names if on_cpu else names[:-2])
-    add("--tiles", type=int, default=600 if on_cpu else 90_000, help="for each row of the stream")
-    add("--baseline-tiles", type=int, default=192 if on_cpu else 20_000)
+    add("--tiles", type=int, default=400 if on_cpu else 90_000, help="for each row of the stream")
+    add("--baseline-tiles", type=int, default=96 if on_cpu else 20_000)
     add("--run-tiles", type=int, default=5600, help="area of tissue for the whole commands")
     add("--peers", type=Path, default=cache_home() / "histo-platform/peers", help="their installs")
     add("--results", type=Path, default=RESULTS)

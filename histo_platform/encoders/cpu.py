@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,14 @@ from torch import nn
 from histo_platform.encoders.devices import has_native_bfloat16
 from histo_platform.encoders.engine import Model, eager_forward, from_pixels, scale_batch
 from histo_platform.encoders.folded_vit import FoldedVit, is_plain_vit
-from histo_platform.encoders.folded_xcit import FoldedXcit, Recipe, can_fold
+from histo_platform.encoders.folded_xcit import FoldedXcit, Recipe, can_fold, cross_covariance
 from histo_platform.encoders.layers import PackedConvolution, PackedLinear
 from histo_platform.encoders.probe import Variant
 
 # For each core: enough to spread the cost of fetching the weights and of calling each op.
 BATCH_SIZE = 8
+# A toy network would not win back the half second that loading the kernels takes.
+LEAST_DIM_FOR_KERNELS = 128
 
 
 def cpu_variants(network: Any, height: int, width: int, half: bool) -> Iterator[Variant]:
@@ -28,16 +31,23 @@ def cpu_variants(network: Any, height: int, width: int, half: bool) -> Iterator[
     def variant(description: str, build: Callable[[], Model]) -> Variant:
         return Variant(description, lambda: (eager_forward(build(), "cpu", batch_size), batch_size))
 
-    def folded(dtype: torch.dtype) -> Model:
-        if is_plain_vit(network):
-            return from_pixels(FoldedVit(network, dtype), torch.float32)
+    def folded(dtype: torch.dtype, kernels: bool = False) -> Model:
         recipe = Recipe(dtype, torch.float32, PackedLinear, PackedConvolution)
+        if kernels:
+            from histo_platform.encoders.cpu_kernels import add_and_norm, channel_lengths
+
+            attention = partial(cross_covariance, measure=channel_lengths)
+            recipe = replace(recipe, add_and_norm=add_and_norm, attention=attention)
+        if is_plain_vit(network):
+            return from_pixels(FoldedVit(network, recipe), torch.float32)
         return from_pixels(FoldedXcit(network, height, width, recipe), dtype)
 
     if torch.backends.mkldnn.is_available():
         foldable = can_fold(network) or is_plain_vit(network)
         form, build = ("folded", folded) if foldable else ("packed", partial(_packed, network))
         if half and has_native_bfloat16():
+            if foldable and network.num_features >= LEAST_DIM_FOR_KERNELS:
+                yield variant("bfloat16, fused kernels", partial(folded, torch.bfloat16, True))
             yield variant(f"bfloat16, {form}", partial(build, torch.bfloat16))
         yield variant(f"float32, {form}", partial(build, torch.float32))
     yield variant("float32", lambda: from_pixels(network, torch.float32))

@@ -75,8 +75,14 @@ class Ring:
                     self._embeddings = self._model(self._pixels, self._affine)
         self._free: SimpleQueue[_Slot] = SimpleQueue()
         for _ in range(SLOTS):
-            on_host = (_pinned_like(t) for t in (self._pixels, self._affine, self._embeddings))
-            self._free.put(_Slot(*on_host, self._pixels.clone(), self._affine.clone()))
+            slot = _Slot(
+                host_pixels=_pinned_like(self._pixels),
+                host_affine=_pinned_like(self._affine),
+                host_embeddings=_pinned_like(self._embeddings),
+                pixels=self._pixels.clone(),
+                affine=self._affine.clone(),
+            )
+            self._free.put(slot)
         torch.cuda.synchronize(device)
 
     def __call__(self, batch: Batch) -> np.ndarray:

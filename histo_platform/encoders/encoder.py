@@ -76,7 +76,7 @@ class Encoder:
             )
         if len(tiles) == 0:
             return np.empty((0, self.dim), np.float32)
-        engine = self.engine(*tiles.shape[1:3], expected_tiles=len(tiles))
+        engine = self.engine(tiles.shape[1], tiles.shape[2], expected_tiles=len(tiles))
         affine = self.normalization.affine()
         batches = [
             engine.submit([Tiles(tiles[start : start + engine.batch_size], affine)])

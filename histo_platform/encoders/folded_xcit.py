@@ -1,8 +1,7 @@
 """XCiT rearranged for inference: the same function as timm's, in fewer and larger steps.
 
-Batch norms, layer scales and the norms' own scales are folded into neighbouring weights, the
-position encoding is computed once, and tokens stay (n, rows, columns, dim) throughout, so that
-nothing is transposed.
+Batch norms and layer scales are folded into neighbouring weights, the position encoding is computed
+once, and tokens stay (n, rows, columns, dim) throughout, so that nothing is transposed.
 """
 
 from collections.abc import Callable
@@ -15,24 +14,32 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from histo_platform.encoders.layers import (
+    AddAndNorm,
     Convolution,
     Linear,
-    after_norm,
+    Norm,
+    add_and_norm,
     batch_norm_affine,
     scaled,
-    standardize,
 )
 
 # The least length that a query or key is divided by, as in `functional.normalize`.
 LEAST_LENGTH = 1e-12
 
 
-def cross_covariance(qkv: Tensor, temperature: Tensor) -> Tensor:
+def channel_lengths(qkv: Tensor) -> Tensor:
+    """Of the queries and keys, over all tokens: (n, tokens, 3 * dim) -> float32 (n, 2 * dim)."""
+    return torch.linalg.vector_norm(qkv[..., : 2 * qkv.shape[2] // 3], dim=1, dtype=torch.float32)
+
+
+def cross_covariance(
+    qkv: Tensor, temperature: Tensor, measure: Callable[[Tensor], Tensor] = channel_lengths
+) -> Tensor:
     """Attention between channels: (n, tokens, 3 * dim) and (heads,) -> (n, tokens, dim)."""
     heads = len(temperature)
     by_head = qkv.unflatten(2, (3, heads, -1))
     queries, keys, values = by_head.permute(2, 0, 3, 1, 4).contiguous()
-    lengths = torch.linalg.vector_norm(by_head[:, :, :2], dim=1, dtype=torch.float32)
+    lengths = measure(qkv).view(len(qkv), 2, heads, -1)
     query_scale, key_scale = lengths.clamp_min(LEAST_LENGTH).reciprocal().unbind(1)
     if qkv.dtype == torch.float16:  # Whose range is too narrow for the raw product.
         queries = (queries * query_scale[..., None, :]).half()
@@ -54,6 +61,7 @@ class Recipe:
     linear: type[Linear] = Linear
     convolution: type[Convolution] = Convolution
     attention: Callable[[Tensor, Tensor], Tensor] = cross_covariance
+    add_and_norm: AddAndNorm = add_and_norm
     input_channels: int = 3
     """Red, green and blue are padded with zeros to this many; tensor cores want 8."""
 
@@ -63,7 +71,7 @@ def can_fold(network: Any) -> bool:
         type(network) is Xcit
         and network.global_pool == "token"
         and network.pos_embed is not None
-        and type(network.blocks[0].mlp.act) is nn.GELU
+        and type(network.get_submodule("blocks.0.mlp.act")) is nn.GELU
     )
 
 
@@ -92,36 +100,22 @@ class FoldedXcit(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised (n, 3, height, width) -> (n, dim)."""
-        tokens = self.embed_patches(images)
+        x, update = self.embed_patches(images)
         for block in self.blocks:
-            tokens = block(tokens)
-        return self.summarize(tokens)
+            update = block(x, update)
+        return self.summarize(x, update)
 
-    def embed_patches(self, images: Tensor) -> Tensor:
+    def embed_patches(self, images: Tensor) -> tuple[Tensor, Tensor]:
         padded = functional.pad(images.permute(0, 2, 3, 1), (0, self.recipe.input_channels - 3))
-        x = self.stem(padded.permute(0, 3, 1, 2))
-        return (x.permute(0, 2, 3, 1) + self.position).contiguous()
+        patches = self.stem(padded.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous()
+        return self.position.repeat(len(images), 1, 1, 1), patches
 
-    def summarize(self, tokens: Tensor) -> Tensor:
-        patches = tokens.flatten(1, 2)
+    def summarize(self, x: Tensor, update: Tensor) -> Tensor:
+        patches = (x + update).flatten(1, 2)
         summary = self.class_token.expand(len(patches), -1)
         for number, block in enumerate(self.class_blocks, start=1):
             summary, patches = block(summary, patches, number < len(self.class_blocks))
         return self.norm(summary)
-
-
-class Norm(nn.Module):
-    weight: Tensor
-    bias: Tensor
-
-    def __init__(self, norm: nn.LayerNorm, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.register_buffer("weight", norm.weight.to(dtype))
-        self.register_buffer("bias", norm.bias.to(dtype))
-        self.eps = norm.eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
 
 
 class Block(nn.Module):
@@ -131,31 +125,34 @@ class Block(nn.Module):
 
     def __init__(self, block: Any, recipe: Recipe) -> None:
         super().__init__()
-        self.recipe, self.eps = recipe, block.norm1.eps
+        self.recipe = recipe
         dtype, local = recipe.dtype, block.local_mp
-        self.qkv = recipe.linear(*after_norm(block.norm1, block.attn.qkv), dtype)
+        self.attention_norm = Norm(block.norm1, recipe.sum_dtype)
+        self.qkv = recipe.linear(block.attn.qkv.weight, block.attn.qkv.bias, dtype)
         self.register_buffer("temperature", block.attn.temperature.flatten())
         self.project = recipe.linear(*scaled(block.attn.proj, block.gamma1), dtype)
-        # These shifts cannot be folded: the convolutions pad with zeros after them.
-        self.local_norm = Norm(block.norm3, dtype)
+        self.local_norm = Norm(block.norm3, recipe.sum_dtype)
+        # This one cannot be folded: the next convolution pads with zeros after its shift.
         scale, shift = batch_norm_affine(local.bn)
         self.register_buffer("local_scale", scale[:, None, None].to(dtype))
         self.register_buffer("local_shift", shift[:, None, None].to(dtype))
         self.local_in = recipe.convolution(local.conv1.weight, local.conv1.bias, dtype, gelu=True)
         self.local_out = recipe.convolution(*scaled(local.conv2, block.gamma3), dtype)
-        self.widen = recipe.linear(*after_norm(block.norm2, block.mlp.fc1), dtype, gelu=True)
+        self.mlp_norm = Norm(block.norm2, recipe.sum_dtype)
+        self.widen = recipe.linear(block.mlp.fc1.weight, block.mlp.fc1.bias, dtype, gelu=True)
         self.narrow = recipe.linear(*scaled(block.mlp.fc2, block.gamma2), dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Adds to `x` in place."""
-        dtype = self.recipe.dtype
-        qkv = self.qkv(standardize(x, dtype, self.eps)).flatten(1, 2)
-        x += self.project(self.recipe.attention(qkv, self.temperature)).view(x.shape)
-        local = self.local_in(self.local_norm(x.to(dtype)).permute(0, 3, 1, 2))
+    def forward(self, x: Tensor, update: Tensor) -> Tensor:
+        """The block's input is `x + update`; its output is `x`, added to in place, plus the result.
+
+        Leaving the last addition to the next block lets it share a pass with that block's norm.
+        """
+        add_and_norm = self.recipe.add_and_norm
+        qkv = self.qkv(add_and_norm(x, update, self.attention_norm)).flatten(1, 2)
+        update = self.project(self.recipe.attention(qkv, self.temperature))
+        local = self.local_in(add_and_norm(x, update, self.local_norm).permute(0, 3, 1, 2))
         local = self.local_out(torch.addcmul(self.local_shift, local, self.local_scale))
-        x += local.permute(0, 2, 3, 1)
-        x += self.narrow(self.widen(standardize(x, dtype, self.eps)))
-        return x
+        return self.narrow(self.widen(add_and_norm(x, local.permute(0, 2, 3, 1), self.mlp_norm)))
 
 
 class ClassBlock(nn.Module):

@@ -1,5 +1,7 @@
 """Linear and convolution layers for inference, from weights that have been folded."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -79,9 +81,27 @@ class PackedConvolution(Convolution):
         )
 
 
-def standardize(x: Tensor, dtype: torch.dtype, eps: float) -> Tensor:
-    """A layer norm whose scale and shift have been folded into the next layer."""
-    return functional.layer_norm(x.to(dtype), x.shape[-1:], eps=eps)
+class Norm(nn.Module):
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, norm: nn.LayerNorm, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.register_buffer("weight", norm.weight.detach().to(dtype))
+        self.register_buffer("bias", norm.bias.detach().to(dtype))
+        self.eps = norm.eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+
+
+def add_and_norm(x: Tensor, update: Tensor, norm: Norm) -> Tensor:
+    """Add a layer's output to the running sum, in place; returns the next layer's input."""
+    x += update.reshape(x.shape)
+    return norm(x.to(update.dtype))
+
+
+AddAndNorm = Callable[[Tensor, Tensor, Norm], Tensor]
 
 
 def batch_norm_affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
@@ -89,11 +109,6 @@ def batch_norm_affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
     assert norm.running_var is not None and norm.running_mean is not None
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     return scale, norm.bias - norm.running_mean * scale
-
-
-def after_norm(norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Tensor, Tensor]:
-    """Weight and bias of `linear` with the scale and shift of the norm before it taken in."""
-    return linear.weight * norm.weight, linear.bias + linear.weight @ norm.bias
 
 
 def scaled(layer: nn.Linear | nn.Conv2d, scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -110,7 +110,7 @@ def _published_at(name: str) -> tuple[str, tuple[str, ...]]:
         named = (published.hf_hub_filename,) if published.hf_hub_filename else HUB_FILES
         return HUB_PREFIX + published.hf_hub_id, named
     if published and published.url:
-        return published.url, ()
+        return str(published.url), ()
     raise unavailable(name, "timm knows of none")
 
 

@@ -64,14 +64,17 @@ def test_every_kind_of_network_matches_timm(name, height, width, form, weights_o
     assert cosines(found, expected).min() >= 0.999
 
 
-@pytest.mark.parametrize("name", [NAME, SMALL_XCIT])
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [(NAME, "folded"), (SMALL_XCIT, "fused kernels"), ("vit_tiny_patch16_224", "fused kernels")],
+)
 @pytest.mark.parametrize("native", [True, False])
-def test_bfloat16_is_used_only_where_the_cpu_has_it(name, native, weights_of, monkeypatch):
+def test_bfloat16_is_used_only_where_the_cpu_has_it(name, form, native, weights_of, monkeypatch):
     if not cpu.has_native_bfloat16():
         pytest.skip("needs a CPU with bfloat16")
     monkeypatch.setattr(cpu, "has_native_bfloat16", lambda: native)
     engine = load_encoder(name, weights_of(name), device="cpu").engine(224, 224)
-    assert engine.description == ("bfloat16, folded" if native else "float32, folded")
+    assert engine.description == (f"bfloat16, {form}" if native else "float32, folded")
 
 
 @pytest.mark.parametrize("name", [NAME, SMALL_XCIT])
@@ -84,7 +87,7 @@ def test_a_tile_gets_the_same_embedding_in_any_company(name, weights_of):
 
 @pytest.mark.parametrize("fault", ["cannot run here", "cosine"])
 def test_a_faster_form_that_breaks_or_strays_is_passed_over(fault, weights_of, monkeypatch, caplog):
-    def faulty(network, dtype):
+    def faulty(network, recipe):
         if fault == "cannot run here":
             raise OSError("no such instruction")
         return lambda images: network(images) + 0.05
