@@ -54,7 +54,10 @@ def adopt_settings(study: Study, encoder: str, header: Header) -> list[str]:
     tile_mpp = header.tile_mpp
     if not tile_mpp and header.slide_mpp and header.size and size:
         tile_mpp = round(header.slide_mpp * header.size / size, 3)
-    wanted = {"encoder": {"name": encoder}, "tiles": {"size": size, "mpp": tile_mpp}}
+    wanted: dict[str, Any] = {
+        "encoder": {"name": encoder},
+        "tiles": {"size": size, "mpp": tile_mpp},
+    }
     path = study.root / SETTINGS_FILE
     document: Any = tomlkit.parse(path.read_text("utf-8-sig") if path.exists() else "")
     lines = []

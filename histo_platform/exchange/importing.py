@@ -182,7 +182,9 @@ def _import(
             "that it is this slide's."
         )
     # Of the values and not the file, so that a copy under another name is known for one.
-    values = [xxhash.xxh3_128_hexdigest(np.ascontiguousarray(a)) for a in (corners, embeddings)]
+    values = [
+        xxhash.xxh3_128_hexdigest(np.ascontiguousarray(a).data) for a in (corners, embeddings)
+    ]
     content_hash = digest(values, header.size)
     own = source.slide.current if source.slide else None
     before = earlier.get(source.name + IMPORTED) or (own if own and own.result else None)

@@ -94,7 +94,8 @@ def _h5_header(path: Path) -> Header:
 
         magnification = number("target_magnification")
         return Header(
-            *features.shape,
+            n_tiles=features.shape[0],
+            dim=features.shape[1],
             encoder=text("encoder"),
             weights_hash=text("weights_hash"),
             size=pixels("patch_size_level0"),

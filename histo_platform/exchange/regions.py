@@ -180,7 +180,8 @@ def _check_within(slide: Slide, regions: list[Region]) -> None:
 def _slide_normalization(slide: Slide, settings: TileSettings) -> Normalization | None:
     """Measured on the tiles that the slide's own is, so that a region and a tile compare."""
     grid = plan_tiles(slide, settings)
-    screen, statistics = TileScreen(grid, settings), []
+    screen = TileScreen(grid, settings)
+    statistics: list[np.ndarray] = []
     for unit in plan_units(grid.x, grid.y, np.full(len(grid), -1), settings.size):
         sample = replace(grid, x=grid.x[unit.sample], y=grid.y[unit.sample])
         for block in tile_blocks(slide, sample, settings):

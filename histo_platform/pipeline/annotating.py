@@ -41,7 +41,9 @@ def annotate_cohort(study: Study, cohort: CohortState) -> None:
             outcome = entry.slide.slide_id, *_annotate(study, cohort, entry, paths)
         else:
             continue  # Its slide is still to be embedded.
-        rows += [(path.relative_to(folder).as_posix(), *outcome) for path in paths]
+        # A name from an old archive may not be Unicode, which a table cannot hold.
+        names = (path.relative_to(folder).as_posix().encode(errors="replace") for path in paths)
+        rows += [(name.decode(), *outcome) for name in names]
     files = pl.DataFrame(rows, _FILES, orient="row").with_columns(cohort=pl.lit(cohort.name))
     notes = _notes(files)
     cohort.steps["annotation_files"] = stored_or_computed(
@@ -68,17 +70,18 @@ def purity_step(study: Study, cohort: CohortState, tree_id: str) -> Stored | Non
     ]
     if not annotated:
         return None
-    files = cohort.steps["annotation_files"]
+    files, results = cohort.steps["annotation_files"], [e.result for e in usable(cohort.roster)]
 
     def compute(_: Path) -> Computed:
-        tables, notes = purity_tables(study, tree_id, annotated)
+        tables, notes = purity_tables(study, tree_id, results, annotated)
         if failed := files.table("annotation_files").filter(status="failed")["file"].to_list():
             notes.append(f"Purity leaves out annotation files that failed: {some_of(failed)}.")
         named = {n: table.with_columns(cohort=pl.lit(cohort.name)) for n, table in tables.items()}
         return Computed(named, {"notes": notes})
 
     inputs = ["purity", VERSION, tree_id, files.id, [stored.id for _, stored in annotated]]
-    return stored_or_computed(study, [*inputs, study.settings.annotations.model_dump()], compute)
+    inputs += [[result.result_id for result in results], study.settings.annotations.model_dump()]
+    return stored_or_computed(study, inputs, compute)
 
 
 def _step_of(entry: Entry) -> str:

@@ -12,7 +12,6 @@ from histo_platform.reports.verdicts import Row, Tables, capitalised, rows_of
 from histo_platform.settings.annotations import BY_GROUP, BY_LABEL
 
 _COLOURS = (drawing.BLUE, drawing.ORANGE, drawing.GREEN, drawing.AMBER, drawing.SKY)
-_MARGINS = {"height": 2.3, "below": 1.35}
 
 
 def overall_rows(tables: Tables) -> list[Row]:
@@ -38,7 +37,7 @@ def purity_sentences(tables: Tables) -> list[str]:
 def purity_figure(tables: Tables) -> Figure:
     """A bar for each cluster, as wide as its share of the tiles."""
     overall = overall_rows(tables)
-    figure, panels = drawing.side_by_side(len(overall), **_MARGINS)
+    figure, panels = drawing.side_by_side(len(overall), height=2.3, below=1.0)
     for axes, summary in zip(panels, overall, strict=True):
         grouping = summary["grouping"]
         rows = rows_of(tables, "group_purity", grouping=grouping) or rows_of(
@@ -67,7 +66,7 @@ def purity_figure(tables: Tables) -> Figure:
 
 def purity_curve_figure(tables: Tables) -> Figure:
     overall = overall_rows(tables)
-    figure, panels = drawing.side_by_side(len(overall), **_MARGINS)
+    figure, panels = drawing.side_by_side(len(overall), height=2.3, below=1.35)
     for axes, summary in zip(panels, overall, strict=True):
         grouping = summary["grouping"]
         rows = rows_of(tables, "purity_curve", grouping=grouping)
@@ -100,7 +99,7 @@ def _label_colours(tables: Tables, grouping: str) -> dict[str, str]:
     """For the commonest labels; the table beside the figures has them all."""
     rows = [row for row in rows_of(tables, "purity_summary", grouping=grouping) if row["label"]]
     rows.sort(key=lambda row: -row["n_tiles"])
-    return {row["label"]: colour for row, colour in zip(rows, _COLOURS, strict=False)}
+    return dict(zip(sorted(row["label"] for row in rows[: len(_COLOURS)]), _COLOURS, strict=False))
 
 
 def _finish(axes: Axes, grouping: str, keys: dict) -> None:

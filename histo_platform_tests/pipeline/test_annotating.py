@@ -67,10 +67,12 @@ def test_a_changed_file_redoes_its_own_slide_alone(annotated, monkeypatch):
     monkeypatch.setattr(
         tile_labels, "read_outlines", lambda path, at: read.append(path.name) or original(path, at)
     )
+    monkeypatch.delattr("histo_platform.pipeline.purity.fit_centroids")
     annotate(annotated, 2, top="changed")
     assert annotated.update() == []
     assert read == ["p002.geojson"]
     assert annotated.one("SELECT count(*) FROM tile_annotations WHERE label = 'changed'") == 4
+    assert annotated.one("SELECT count(*) FROM purity_curve WHERE label = 'changed'") == 3
     assert not annotated.plan().needs_publishing()
 
 

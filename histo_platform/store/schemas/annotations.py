@@ -66,7 +66,7 @@ PURITY_SUMMARY = Table(
 
 PURITY_CURVE = Table(
     "purity_curve",
-    "As purity_summary, for k-means fitted afresh on a sample of the annotated tiles",
+    "As purity_summary, for fresh k-means fits, judged on a sample of annotated tiles",
     (COHORT, _GROUPING, Column("n_clusters", "INTEGER", "The k of the fit"), *_SHARES),
 )
 
