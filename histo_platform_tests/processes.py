@@ -61,7 +61,8 @@ def histo(study, *arguments, **options):
 
 def serving(study):
     """`histo serve`, with its output in the test's own."""
-    return histo(study, "serve", "--port", free_port(), stdout=None, stderr=None)
+    ports = "--port", free_port(), "--review-port", 0
+    return histo(study, "serve", *ports, stdout=None, stderr=None)
 
 
 def with_startup_code(folder, code):

@@ -5,7 +5,7 @@ from typing import Any
 import dagster as dg
 import polars as pl
 
-from histo_platform.defs.metadata import picture, plain, table
+from histo_platform.defs.metadata import picture, plain, review_link, table
 from histo_platform.pipeline.cluster_checks import far_share
 from histo_platform.pipeline.cohort_state import CohortState
 from histo_platform.store.cohort_tables import Stored
@@ -28,6 +28,7 @@ def describe_cohort(
             "tiles": sum(sum(counts.n_tiles) for counts in cohort.counts.values()),
             "share far from the centroids": round(far_share(cohort), 3),
             "model": model.model_id,
+            "review app": review_link(study),
         }
         described["tile_clusters"] = fractions.id, assigned
         described["cluster_fractions"] = fractions.id, _fractions(fractions)

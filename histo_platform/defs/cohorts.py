@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import dagster as dg
 
-from histo_platform.defs.metadata import evaluation, materialization, plain
+from histo_platform.defs.metadata import evaluation, materialization, plain, review_link
 from histo_platform.defs.partitions import by_cohort, chosen_partitions
 from histo_platform.defs.scope import Scope
 from histo_platform.pipeline.cluster_model import ModelUpdate
@@ -128,6 +128,7 @@ def _clusters_event(
         "slides at the fit": model.n_slides,
         "tiles at the fit": model.n_tiles,
         "tiles sampled": model.n_sampled,
+        "review app": review_link(scope.plan.study),
         "frozen": read_state(scope.plan.study).frozen,
     }
     return materialization("clusters", None, model.model_id, metadata)

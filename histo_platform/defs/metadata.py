@@ -10,7 +10,10 @@ from typing import Any
 import dagster as dg
 from PIL import Image
 
+from histo_platform.store.study import Study
+
 _THUMBNAIL_PX = 480
+_USUAL_REVIEW_ADDRESS = "http://127.0.0.1:3001"
 
 
 def materialization(
@@ -37,6 +40,13 @@ def evaluation(
         metadata=metadata,
         partition=partition,
     )
+
+
+def review_link(study: Study, page: str = "") -> dg.MetadataValue:
+    """Into the review app, which answers while `histo serve` runs."""
+    file = study.review_address_file
+    address = file.read_text().strip() if file.exists() else _USUAL_REVIEW_ADDRESS
+    return dg.MetadataValue.url(f"{address}/{page}")
 
 
 def plain(text: str) -> str:

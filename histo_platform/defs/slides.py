@@ -7,7 +7,7 @@ from typing import Any
 
 import dagster as dg
 
-from histo_platform.defs.metadata import evaluation, materialization, plain, thumbnail
+from histo_platform.defs.metadata import evaluation, materialization, plain, review_link, thumbnail
 from histo_platform.defs.partitions import (
     SLIDES_PER_RUN,
     by_slide,
@@ -146,6 +146,7 @@ def _events(
             "tissue (mm²)": round(tissue_mm2(result, study.settings.tiles), 2),
             **{f"dropped for {reason}": count for reason, count in result.dropped.items()},
             "tile grid": thumbnail(overlay),
+            "in the review app": review_link(study, f"slides/{key}"),
             "larger picture": dg.MetadataValue.path(overlay),
         },
         "embeddings": {

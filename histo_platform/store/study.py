@@ -28,6 +28,11 @@ class Study:
     def catalog(self) -> Path:
         return self.root / CATALOG_FILE
 
+    @property
+    def review_address_file(self) -> Path:
+        """Where the review app last listened."""
+        return self.storage / "review-address"
+
     def cohort_folder(self, cohort: str) -> Path:
         return self.root / "cohorts" / cohort
 
