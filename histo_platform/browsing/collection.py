@@ -11,6 +11,7 @@ from histo_platform.clustering.kmeans import unit_length
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.labelling import read_review
 from histo_platform.pipeline.review import Review, play
+from histo_platform.slides.levels import Box
 from histo_platform.store.files import digest
 from histo_platform.store.places import result_folder
 from histo_platform.store.reading import open_catalog
@@ -35,8 +36,8 @@ class EmbeddedFile:
     file: str
     patient_id: str | None
     mpp: float | None
-    width: int
-    height: int
+    width: int | None
+    height: int | None
     n_tiles: int
     result_id: str
     study: Study
@@ -56,6 +57,17 @@ class EmbeddedFile:
     def squares(self) -> np.ndarray:
         """int32 (n_tiles, 3): each tile's x, y and size in level-0 pixels."""
         return np.column_stack(read_tiles(self.folder, ["x", "y", "size"]).columns)
+
+    @cached_property
+    def tissue(self) -> Box:
+        """The level-0 area that holds its tiles."""
+        x, y, size = self.squares().T
+        return Box(int(x.min()), int(y.min()), int((x + size).max()), int((y + size).max()))
+
+    @property
+    def extent(self) -> Box:
+        """Imported embeddings may not say how large their slide is."""
+        return Box(0, 0, self.width or self.tissue.right, self.height or self.tissue.bottom)
 
     def embeddings(self, tile_ids: np.ndarray) -> np.ndarray:
         """Unit-length float32 (n, dim) for rising `tile_ids`, reading only their row groups."""

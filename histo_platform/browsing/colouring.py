@@ -38,7 +38,7 @@ def label_colours(review: Review) -> dict[str, str]:
 
 def cluster_colour(cluster: str) -> str:
     """From its name alone, so that splitting one cluster recolours no other."""
-    return _nth_colour(sum(int(n) * (1 + 2 * depth) for depth, n in enumerate(cluster.split("."))))
+    return _nth_colour(sum(int(n) * 1009**depth for depth, n in enumerate(cluster.split("."))))
 
 
 def colours_of(
@@ -66,5 +66,7 @@ def _in_turn(names: Iterable[str]) -> dict[str, str]:
 def _nth_colour(n: int) -> str:
     if n < len(_DISTINCT):
         return _DISTINCT[n]
-    rgb = colorsys.hls_to_rgb(n * _GOLDEN_TURN % 1, (0.32, 0.48, 0.64)[n % 3], 0.7)
+    # Irrational steps never come round to the same hue and lightness.
+    hue, lightness = (n % 10**9 * step % 1 for step in (_GOLDEN_TURN, 2**0.5))
+    rgb = colorsys.hls_to_rgb(hue, 0.28 + 0.42 * lightness, 0.7)
     return "#" + bytes(round(255 * part) for part in rgb).hex()

@@ -13,7 +13,6 @@ from histo_platform.browsing.overlays import Overlay
 from histo_platform.browsing.pictures import area_pixels, tile_pixels
 from histo_platform.browsing.tile_map import Point
 from histo_platform.errors import SlideError, storage_error
-from histo_platform.slides.levels import Box
 
 _TILES_A_ROW = 8
 _SLIDE_SIDE_PX = 2000
@@ -41,8 +40,8 @@ def save_gallery(gallery: Gallery, path: Path) -> list[str]:
 
 
 def save_slide(slide: EmbeddedFile, overlay: Overlay, path: Path) -> None:
-    area = Box(0, 0, slide.width, slide.height)
-    downsample = max(1, max(slide.width, slide.height) / _SLIDE_SIDE_PX)
+    area = slide.extent
+    downsample = max(1, max(area) / _SLIDE_SIDE_PX)
     figure = Figure((12, 12))
     axes = figure.add_subplot()
     axes.imshow(area_pixels(slide, area, downsample))

@@ -11,9 +11,9 @@ from histo_platform.pipeline.review import Review
 from histo_platform.slides.levels import Box
 
 OVERLAYS = ("cluster", "label", "annotation")
-# Close up, the colour moves to a tile's edge and leaves the tissue readable.
-_OPACITY_FAR, _OPACITY_NEAR, _OPACITY_EDGE = 140, 45, 230
-_NEAR_PX = 48
+# Close up, the colour moves to a tile's edge and leaves the stain as it is.
+_OPACITY_FAR, _OPACITY_EDGE = 140, 230
+_NEAR_PX, _EDGE_PX = 80, 4
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Overlay:
                 fill(box, (*rgb[group], _OPACITY_FAR))
             else:
                 fill(box, (*rgb[group], _OPACITY_EDGE))
-                fill(box.grown(-2), (*rgb[group], _OPACITY_NEAR))
+                fill(box.grown(-_EDGE_PX), (0, 0, 0, 0))
         return picture
 
 

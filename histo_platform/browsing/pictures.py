@@ -49,14 +49,14 @@ def piece_area(slide: EmbeddedFile, level: int, column: int, row: int) -> Box:
     """The level-0 area of a piece. Level 0 is full resolution, and each next one half the last."""
     side = PIECE_PX << min(level, top_level(slide))
     area = Box(column * side, row * side, (column + 1) * side, (row + 1) * side)
-    if level > top_level(slide) or not area & Box(0, 0, slide.width, slide.height):
+    if level > top_level(slide) or not area & slide.extent:
         raise SlideError(f"That is outside {slide.file}.")
     return area
 
 
 def top_level(slide: EmbeddedFile) -> int:
     """The level at which one piece holds the whole slide."""
-    return ((max(slide.width, slide.height) - 1) // PIECE_PX).bit_length()
+    return ((max(slide.extent) - 1) // PIECE_PX).bit_length()
 
 
 @lru_cache(maxsize=512)

@@ -98,20 +98,15 @@ def _dagster(study: Study, port: int) -> Iterator[subprocess.Popen[bytes]]:
 
     _check_port(port)
     home = str(dagster_home(study))
-    # Dagster stops, with its children, when this pipe closes: also after `kill -9`.
-    watched, held = os.pipe()
     command = [
-        *(sys.executable, "-P", "-W", "ignore", "-m", "dagster", "dev"),
+        *(sys.executable, "-P", "-W", "ignore", "-m", "histo_platform.review.guarded_dagster"),
+        "dev",
         *("--module-name", "histo_platform.definitions", "--working-directory", home),
         *("--host", _LOOPBACK, "--port", str(port), "--log-level", "warning"),
-        *("--shutdown-pipe", str(watched)),
     ]
     environment = os.environ | {"DAGSTER_HOME": home, "HISTO_STUDY": str(study.root)}
-    dagster = subprocess.Popen(
-        command, env=environment, cwd=home, pass_fds=[watched], start_new_session=True
-    )
-    try:
+    # It stops, with its children, when its input closes, which leaving this block does.
+    with subprocess.Popen(
+        command, env=environment, cwd=home, stdin=subprocess.PIPE, start_new_session=True
+    ) as dagster:
         yield dagster
-    finally:
-        os.close(held)
-        dagster.wait()

@@ -5,11 +5,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
 
 from histo_platform.errors import HistoError, LabelConflict, StorageError
 from histo_platform.review import cluster_pages, edits, slide_pages, study_pages
 from histo_platform.review.desk import Desk
-from histo_platform.review.guard import Guard
+from histo_platform.review.guard import guarded
 from histo_platform.review.visit import endpoint, templates
 
 _PIECE = "{level:int}/{column:int}/{row:int}"
@@ -40,14 +41,14 @@ _EDITS = {
 }
 
 
-def make_app(desk: Desk, token: str | None) -> Guard:
+def make_app(desk: Desk, token: str | None) -> ASGIApp:
     routes = [
         *(Route(path, endpoint(desk, page)) for path, page in _PAGES.items()),
         *(Route(path, endpoint(desk, edit), methods=["POST"]) for path, edit in _EDITS.items()),
         Mount("/static", StaticFiles(packages=[("histo_platform.review", "static")])),
         Mount("/leaflet", StaticFiles(packages=[("xstatic.pkg.leaflet", "data")])),
     ]
-    return Guard(Starlette(routes=routes, exception_handlers={HistoError: _explain}), token)
+    return guarded(Starlette(routes=routes, exception_handlers={HistoError: _explain}), token)
 
 
 def _explain(request: Request, error: Exception) -> Response:

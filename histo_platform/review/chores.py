@@ -18,7 +18,7 @@ from threading import Condition, Thread
 from histo_platform.errors import HistoError
 from histo_platform.store.study import Study, open_study
 
-_NICENESS = 10
+_NICENESS = 5
 
 
 class Chore:

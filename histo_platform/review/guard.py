@@ -4,7 +4,7 @@ import hashlib
 import ipaddress
 import secrets
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -29,16 +29,59 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-class Guard:
-    """Without a token, only this machine's names are answered, which stops DNS rebinding.
+def guarded(app: ASGIApp, token: str | None) -> ASGIApp:
+    """With a token any Host will do, since a name that another site owns never gets the cookie."""
+    inner = _with_token(app, token) if token else app
+    return _with_headers(own_pages_only(inner, any_host=bool(token)))
 
-    With one, any name is: the token is traded for a cookie, which other sites' names never get.
-    """
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        self._app, self._token = app, token
+def own_pages_only(app: ASGIApp, any_host: bool = False) -> ASGIApp:
+    """Keeps out other sites that the user has open: by Origin, and by Host for DNS rebinding."""
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def checked(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or not (why := _refusal(Headers(scope=scope), any_host)):
+            await app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await WebSocketClose()(scope, receive, send)
+        else:
+            await PlainTextResponse(why, 403)(scope, receive, send)
+
+    return checked
+
+
+def _refusal(headers: Headers, any_host: bool) -> str | None:
+    host = headers.get("host", "")
+    name, colon, port = host.rpartition(":")
+    if not any_host and not is_loopback(name if colon and port.isdigit() else host):
+        return "This server answers only as localhost or 127.0.0.1."
+    if headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
+        return "Requests from other sites are refused."
+    return None
+
+
+def _with_token(app: ASGIApp, token: str) -> ASGIApp:
+    def matches(given: str) -> bool:
+        return secrets.compare_digest(given.encode(), token.encode())
+
+    # Browsers share cookies between ports, and one machine may serve several studies.
+    cookie = f"histo-{hashlib.sha256(token.encode()).hexdigest()[:8]}"
+
+    async def checked(scope: Scope, receive: Receive, send: Send) -> None:
+        request = HTTPConnection(scope)
+        answer: ASGIApp | Response = app
+        if matches(request.query_params.get("token", "")):
+            answer = RedirectResponse("/" + scope["path"].lstrip("/\\"), 303)
+            answer.set_cookie(cookie, token, httponly=True, samesite="lax")
+        elif not matches(request.cookies.get(cookie, "")):
+            message = "Open the link with the token that `histo serve` printed."
+            answer = PlainTextResponse(message, 401)
+        await answer(scope, receive, send)
+
+    return checked
+
+
+def _with_headers(app: ASGIApp) -> ASGIApp:
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
@@ -46,33 +89,6 @@ class Guard:
                 headers.setdefault("cache-control", "no-store")
             await send(message)
 
-        if scope["type"] == "websocket":  # The app has none.
-            await WebSocketClose()(scope, receive, send)
-        else:
-            answer = self._intercept(HTTPConnection(scope)) or self._app
-            await answer(scope, receive, send_with_headers)
+        await app(scope, receive, send_with_headers)
 
-    def _intercept(self, request: HTTPConnection) -> Response | None:
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        name, colon, port = host.rpartition(":")
-        if not self._token and not is_loopback(name if colon and port.isdigit() else host):
-            return PlainTextResponse("This app answers only as localhost or 127.0.0.1.", 403)
-        if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
-            return PlainTextResponse("Requests from other sites are refused.", 403)
-        return _ask_for_token(request, self._token) if self._token else None
-
-
-def _ask_for_token(request: HTTPConnection, token: str) -> Response | None:
-    def matches(given: str) -> bool:
-        return secrets.compare_digest(given.encode(), token.encode())
-
-    # Browsers share cookies between ports, and one machine may serve several studies.
-    cookie = f"histo-{hashlib.sha256(request.headers.get('host', '').encode()).hexdigest()[:8]}"
-    if matches(request.query_params.get("token", "")):
-        path = "/" + request.url.path.lstrip("/\\")
-        response = RedirectResponse(path, 303)
-        response.set_cookie(cookie, token, httponly=True, samesite="lax")
-        return response
-    if matches(request.cookies.get(cookie, "")):
-        return None
-    return PlainTextResponse("Open the link with the token that `histo serve` printed.", 401)
+    return answer

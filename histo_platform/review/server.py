@@ -15,8 +15,6 @@ from histo_platform.review.guard import is_loopback
 from histo_platform.store.files import write_bytes
 from histo_platform.store.study import Study
 
-ADDRESS_FILE = "review-address"
-
 
 @contextmanager
 def serving(study: Study, host: str, port: int, token: str | None) -> Iterator[tuple[str, Desk]]:
@@ -27,7 +25,7 @@ def serving(study: Study, host: str, port: int, token: str | None) -> Iterator[t
         raise SettingsError("HISTO_REVIEW_TOKEN should be at least 16 letters, digits, - or _.")
     with _listen(host, port) as listener, closing(Desk(study)) as desk:
         address = _address(host, listener.getsockname()[1])
-        write_bytes(study.storage / ADDRESS_FILE, f"{address}\n".encode())
+        write_bytes(study.review_address_file, f"{address}\n".encode())
         config = uvicorn.Config(
             make_app(desk, token),
             lifespan="off",

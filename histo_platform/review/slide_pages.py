@@ -46,14 +46,12 @@ def viewer(visit: Visit) -> Response:
         pictures.check_readable(slide)
     except SlideError as error:
         no_pixels = str(error)
-    squares = slide.squares()
-    corners = [squares[:, :2].min(axis=0), (squares[:, :2] + squares[:, 2:]).max(axis=0)]
     tile_id = visit.asked.tile_id
     geometry = {
         "address": f"/slides/{slide.slide_id}",
         "of": slide.result_id[:12],
-        "size": [slide.width, slide.height],
-        "tissue": [corner.tolist() for corner in corners],
+        "size": slide.extent[2:],
+        "tissue": [slide.tissue[:2], slide.tissue[2:]],
         "mpp": slide.mpp,
         "topLevel": pictures.top_level(slide),
         "piecePx": pictures.PIECE_PX,

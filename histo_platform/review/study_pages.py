@@ -61,8 +61,8 @@ def outcomes(visit: Visit) -> Response:
 
 
 def _along_axis(ratio: float) -> float:
-    """Per cent of the way along a logarithmic axis from 1/8 to 8."""
-    return round(50 + 50 * math.log2(min(max(ratio, 1 / 8), 8)) / 3, 1)
+    """Per cent of the way along a logarithmic axis from 1/4 to 4."""
+    return round(50 + 50 * math.log2(min(max(ratio, 1 / 4), 4)) / 2, 1)
 
 
 def history(visit: Visit) -> Response:

@@ -24,7 +24,7 @@ async function draw() {
   if (by !== $("[name=by]:checked").value) return;
   const notice = { working: "Laying out the map, which takes about a minute. You can label meanwhile.", failed: fault }[state];
   Object.assign($("#notice"), { textContent: notice, hidden: !notice });
-  $("#count").textContent = points.length ? points.length.toLocaleString() : "a sample";
+  $("#count").textContent = points.length ? points.length.toLocaleString() : "sampled";
   const nothing = element("p", { textContent: points.length ? `No tile here has any ${by} yet.` : "" });
   $("#legend").replaceChildren(...(legend.length ? legend.map(legendEntry) : [nothing]));
 

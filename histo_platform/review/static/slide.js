@@ -14,7 +14,7 @@ const viewer = L.map("viewer", { ...zooms, crs: L.CRS.Simple, attributionControl
 const pieces = { ...zooms, tileSize: slide.piecePx, bounds: whole, minNativeZoom: -slide.topLevel, maxNativeZoom: 0, level: ({ z }) => -z };
 if (slide.hasPixels) L.tileLayer(`${slide.address}/pixels/{level}/{x}/{y}?of=${slide.of}`, pieces).addTo(viewer);
 const overlay = L.tileLayer("", { ...pieces, className: "overlay" });
-const outline = L.rectangle(whole, { color: "#111", weight: 3, fill: false, interactive: false });
+const outline = L.rectangle(whole, { color: "white", weight: 4, className: "outline", fill: false, interactive: false });
 
 function remember(name, value) {
   query.set(name, value);

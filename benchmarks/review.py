@@ -1,0 +1,158 @@
+"""The review app on a synthetic study of a million tiles, timed in Chromium.
+
+    python -m benchmarks.review [--slides 1000] [--tiles 1000000] [--folder DIR] [--map]
+
+The embeddings are random, and every slide is a link to one synthetic JPEG pyramid, which the
+system therefore has in memory. With --folder, the study is kept and used again.
+"""
+
+import argparse
+import math
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+from playwright.sync_api import Page, expect, sync_playwright
+
+from benchmarks.results import report
+from benchmarks.stored_study import COHORT, TILE_PX, write_stored_study
+from histo_platform.pipeline.analysis import refresh
+from histo_platform.store.records import commit_record, read_records
+from histo_platform.store.study import open_study
+from histo_platform_tests.slide_files import tissue_pixels, write_slide
+
+REPEATS = 10
+READING_SECONDS = 1
+"""Between labels: faster than anyone reads, so that publishing runs all the while."""
+
+# Timed inside the page, since a round trip to the browser costs as much as a label.
+_TIMED_CLICK = """async ([control, until, pictures]) => {
+    const before = document.querySelector(until);
+    const start = performance.now();
+    await new Promise((resolve) => {
+        const hasChanged = () => ![null, before].includes(document.querySelector(until));
+        new MutationObserver(() => hasChanged() && resolve())
+            .observe(document.body, { childList: true, subtree: true });
+        document.querySelector(control).click();
+    });
+    const images = pictures ? [...document.querySelectorAll(pictures)] : [];
+    await Promise.all(images.map((image) => image.decode()));
+    return (performance.now() - start) / 1000;
+}"""
+
+
+def build_study(root: Path, n_slides: int, n_tiles: int) -> None:
+    study = write_stored_study(root, n_slides, n_tiles // n_slides)
+    side = math.ceil((n_tiles // n_slides) ** 0.5)
+    pixels = np.tile(tissue_pixels(TILE_PX, TILE_PX), (side, side, 1))
+    pyramid = write_slide(root / "synthetic.tiff", pixels, levels=(1, 4, 16))
+    for record in read_records(study).values():
+        path = study.slides_folder(COHORT) / record.file
+        path.unlink()
+        path.hardlink_to(pyramid)
+        stat = path.stat()
+        commit_record(study, replace(record, size=stat.st_size, mtime_ns=stat.st_mtime_ns))
+    refresh(study)
+
+
+@contextmanager
+def served(root: Path) -> Iterator[tuple[Page, psutil.Process]]:
+    command = [sys.executable, "-m", "histo_platform", "serve", "--study", str(root)]
+    command += ["--review-only", "--review-port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(line for line in server.stderr if "Review app" in line).split()[-1]
+            with sync_playwright() as playwright:
+                browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+                context = browser.new_context(base_url=address)
+                context.add_cookies([{"name": "histo-reviewer", "value": "bench", "url": address}])
+                context.set_default_timeout(600_000)
+                yield context.new_page(), psutil.Process(server.pid)
+        finally:
+            server.terminate()
+
+
+def measure(page: Page, with_map: bool) -> dict[str, list[float]]:
+    def click(control: str, until: str, pictures: str = "") -> float:
+        seconds = page.evaluate(_TIMED_CLICK, [control, until, pictures])
+        time.sleep(READING_SECONDS)
+        return seconds
+
+    def waited(step: Callable[[], object]) -> list[float]:
+        start = time.perf_counter()
+        step()
+        return [time.perf_counter() - start]
+
+    seconds = {"first page after starting": waited(lambda: page.goto("/"))}
+    gallery = page.url
+    page.click("a.tile")
+    while "from disk" in page.inner_text("#chosen:has(#tile)") and page.reload():
+        time.sleep(READING_SECONDS)  # The embeddings are still being loaded.
+    seconds["similarity search"] = [click("[name=other_slides]", "#tile") for _ in range(REPEATS)]
+
+    page.goto(gallery)
+    # Backwards, so that no picture has been fetched ahead.
+    seconds["gallery, with its 32 pictures"] = [
+        click("[data-key=arrowleft]", "#cluster", ".tile img") for _ in range(REPEATS)
+    ]
+    page.goto(gallery)
+    page.keyboard.press("l")
+    page.keyboard.type("Stroma\n")
+    page.wait_for_selector("[data-key='1']")
+    seconds["label, until the next cluster shows"] = [
+        click("[data-key='1']", "#cluster") for _ in range(2 * REPEATS)
+    ]
+    in_sql = expect(page.locator("#saved"))
+    [lag] = waited(lambda: in_sql.to_contain_text("up to date", timeout=600_000))
+    seconds["last label, until SQL shows it"] = [READING_SECONDS + lag]
+    page.keyboard.press("s")
+    seconds["split into 4"] = [click("#splitting .primary", "#cluster")]
+    if with_map:
+        in_sql.to_contain_text("up to date", timeout=600_000)
+        page.goto("/map")
+        seconds["map, first time"] = waited(lambda: page.wait_for_selector("#legend button"))
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--slides", type=int, default=1000)
+    parser.add_argument("--tiles", type=int, default=1_000_000)
+    parser.add_argument("--folder", type=Path)
+    parser.add_argument("--map", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder and options.folder.parent) as scratch:
+        root = options.folder or Path(scratch) / "study"
+        if not root.exists():
+            build_study(root, options.slides, options.tiles)
+        # A copy of links, so that a kept study stays unlabelled.
+        copy = Path(scratch) / "reviewed"
+        shutil.copytree(
+            root, copy, symlinks=True, copy_function=lambda a, b: Path(b).hardlink_to(a)
+        )
+        refresh(open_study(copy))
+        with served(copy) as (page, server):
+            seconds = measure(page, options.map)
+            memory_mb = round(server.memory_info().rss / 1e6)
+    size = {"tiles": options.tiles, "slides": options.slides}
+    rows = [
+        size
+        | {"step": step, "runs": len(times)}
+        | {"median_s": round(statistics.median(times), 3), "slowest_s": round(max(times), 3)}
+        for step, times in seconds.items()
+    ]
+    rows.append(size | {"step": "server's memory", "memory_mb": memory_mb})
+    report("review", rows, merge_on=["tiles", "slides", "step"])
+
+
+if __name__ == "__main__":
+    main()
