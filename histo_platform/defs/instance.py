@@ -7,11 +7,10 @@ from typing import Any
 import dagster as dg
 import yaml
 
+from histo_platform.defs.event_log import PooledEventLog
 from histo_platform.errors import SettingsError
 from histo_platform.store.files import new_folder, write_bytes
 from histo_platform.store.study import Study
-
-_CONFIG = "dagster.yaml"
 
 
 def dagster_home(study: Study) -> Path:
@@ -39,15 +38,28 @@ def dagster_home(study: Study) -> Path:
         url = url.replace("postgresql://", "postgresql+psycopg2://", 1)
         _check_postgres(url)
         config["storage"] = {"postgres": {"postgres_url": url}}
-    home, text = study.storage / "dagster", yaml.safe_dump(config).encode()
+    home = study.storage / "dagster"
     if not home.exists():
         # Made aside, because Dagster cannot open databases whose creation was cut short.
         with new_folder(home) as unfinished:
-            (unfinished / _CONFIG).write_bytes(text)
+            _write_config(unfinished, config)
             open_home(unfinished).dispose()
-    elif (home / _CONFIG).read_bytes() != text:
-        write_bytes(home / _CONFIG, text)
+    _write_config(home, config)
     return home
+
+
+def _write_config(home: Path, config: dict[str, Any]) -> None:
+    event_log = {
+        "module": PooledEventLog.__module__,
+        "class": PooledEventLog.__name__,
+        "config": {"base_dir": str(home / "history")},
+    }
+    text = yaml.safe_dump(
+        config if "storage" in config else config | {"event_log_storage": event_log}
+    )
+    file = home / "dagster.yaml"
+    if not file.exists() or file.read_text() != text:
+        write_bytes(file, text.encode())
 
 
 def _check_postgres(url: str) -> None:

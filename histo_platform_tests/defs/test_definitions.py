@@ -10,6 +10,7 @@ from histo_platform.defs.automation import automation
 from histo_platform.defs.launch import open_instance
 from histo_platform.defs.partitions import register_partitions
 from histo_platform.pipeline.planned_slide import slide_id
+from histo_platform_tests.processes import wait_for
 from histo_platform_tests.threaded_worker import start_threaded_workers
 
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -194,6 +195,14 @@ def test_a_run_whose_process_died_is_failed_and_a_living_one_is_not(served):
         assert served.tick("new_slides").skip_message == "Slides are being embedded."
     statuses = [served.instance.get_run_by_id(run).status.value for run in (dead, living)]
     assert statuses == ["FAILURE", "STARTED"]
+
+
+def test_the_ui_hears_of_a_runs_events_as_they_come(served):
+    run = served.instance.create_run_for_job(defs.resolve_job_def("embed_slides"))
+    heard = []
+    served.instance.watch_event_logs(run.run_id, None, lambda event, _: heard.append(event.message))
+    served.instance.report_engine_event("still embedding", run)
+    wait_for(lambda: "still embedding" in heard, "the event", seconds=30)
 
 
 def test_broken_settings_are_named_in_the_tick(served):
