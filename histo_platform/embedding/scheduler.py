@@ -113,12 +113,14 @@ class Scheduler:
                     work.close()
 
     def _when_done(self, future: Future[Any], handle: Callable[..., None], *given: Any) -> None:
-        def event() -> None:
-            self._running.remove(future)
-            handle(*given, future)
+        # The future comes as an argument. Captured, it would form a cycle with its own callback,
+        # and its pixels would stay in memory until the garbage collector came by.
+        def event(done: Future[Any]) -> None:
+            self._running.remove(done)
+            handle(*given, done)
 
         self._running.add(future)
-        future.add_done_callback(lambda _: self._events.put(event))
+        future.add_done_callback(lambda done: self._events.put(partial(event, done)))
 
     def _ask_for_job(self) -> None:
         if (

@@ -1,7 +1,9 @@
+import gc
 import pickle
 import queue
 import threading
 import time
+import weakref
 from dataclasses import replace
 
 import cv2
@@ -258,3 +260,21 @@ def test_a_fault_in_the_jobs_or_the_settings_reaches_the_caller(tmp_path, encode
         run(broken(), encoder)
     with pytest.raises(EncoderError, match="100 x 100"):
         run([replace(section_job(tmp_path, "a"), tiles=TileSettings(size=100))], encoder)
+
+
+def test_pixels_are_freed_without_waiting_for_the_garbage_collector(tmp_path, encoder, monkeypatch):
+    blocks, read = [], TileBlock.read
+
+    def remember(block):
+        tiles = read(block)
+        blocks.append(weakref.ref(tiles.pixels))
+        return tiles
+
+    monkeypatch.setattr(TileBlock, "read", remember)
+    job = section_job(tmp_path, "a", 18, 19)
+    gc.disable()
+    try:
+        run([job], encoder)
+        assert blocks and all(block() is None for block in blocks)
+    finally:
+        gc.enable()
