@@ -108,9 +108,15 @@ def measure(page: Page, with_map: bool) -> dict[str, list[float]]:
     page.keyboard.press("l")
     page.keyboard.type("Stroma\n")
     page.wait_for_selector("[data-key='1']")
-    seconds["label, until the next cluster shows"] = [
-        click("[data-key='1']", "#cluster") for _ in range(2 * REPEATS)
+    page.evaluate(
+        "performance.clearResourceTimings(); performance.setResourceTimingBufferSize(1e5)"
+    )
+    moved_on = [click("[data-key='1']", "#cluster") for _ in range(2 * REPEATS)]
+    requests = page.evaluate("performance.getEntriesByType('resource').map((r) => r.toJSON())")
+    seconds["label, until it is on disk"] = [
+        request["duration"] / 1000 for request in requests if "/edits/" in request["name"]
     ]
+    seconds["label, until the next cluster shows"] = moved_on
     in_sql = expect(page.locator("#saved"))
     [lag] = waited(lambda: in_sql.to_contain_text("up to date", timeout=600_000))
     seconds["last label, until SQL shows it"] = [READING_SECONDS + lag]

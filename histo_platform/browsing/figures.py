@@ -58,7 +58,7 @@ def save_map(
     places = np.array([(point.x, point.y) for point in points])
     fills = np.array([colours.get(group or "", _NO_GROUP) for group in groups])
     order = np.argsort(fills != _NO_GROUP, kind="stable")
-    axes.scatter(*places[order].T, c=fills[order], s=6, linewidths=0)
+    axes.scatter(places[order, 0], places[order, 1], c=fills[order], s=6, linewidths=0)
     _add_legend(axes, colours)
     _save(figure, path)
 
@@ -68,8 +68,9 @@ def _add_legend(axes: Axes, colours: dict[str, str]) -> None:
     if colours:
         patches = [Patch(color=colour) for colour in colours.values()]
         columns = 1 + (len(colours) - 1) // 32
-        place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": columns, "frameon": False}
-        legend = axes.legend(patches, ["name"] * len(patches), **place)
+        legend = axes.legend(
+            patches, ["name"] * len(patches), loc=(1.02, 0), ncols=columns, frameon=False
+        )
         # Set afterwards, since Matplotlib would hide `_a` and read `$a$` as a formula.
         for text, name in zip(legend.get_texts(), colours, strict=True):
             text.set(text=name, parse_math=False)

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from histo_platform.browsing.collection import Collection, EmbeddedFile, Tile
-from histo_platform.browsing.membership import assignment_of, take_census
+from histo_platform.browsing.membership import Census, assignment_of, take_census
 from histo_platform.browsing.sampling import spread_sample
 from histo_platform.clustering.tree import ClusterTree
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.assigning import load_tree
 from histo_platform.pipeline.review import Review
 from histo_platform.store.results import ROW_GROUP_TILES
 
@@ -40,24 +42,27 @@ def draw_gallery(collection: Collection, review: Review, cluster: str, draw: int
     census = take_census(collection, review)
     if cluster not in review.nodes:
         raise SettingsError(f"There is no cluster '{cluster}'. Was its split undone?")
+    return _draw(census, cluster, draw)
+
+
+@lru_cache(maxsize=16)
+def _draw(census: Census, cluster: str, draw: int) -> Gallery:
     rng = np.random.default_rng([draw, *map(int, cluster.split("."))])
-    by_slide, leaves = census.by_slide(cluster), census.leaves_under(cluster)
+    by_slide, leaves = census.by_slide(cluster), pa.array(census.leaves_under(cluster))
     at_random = spread_sample(by_slide, N_RANDOM, rng)
     searched = spread_sample(by_slide, _SLIDES_SEARCHED, rng)
-    tree = load_tree(collection.study, review)
 
     random: list[Shown] = []
     central: list[tuple[float, Shown]] = []
     marginal: list[tuple[float, Shown]] = []
     for number in np.flatnonzero(at_random + searched):
         slide = census.slides[number]
-        assigned = assignment_of(review, slide)["cluster"].to_numpy()
-        members = np.flatnonzero(np.isin(assigned, leaves))
+        members = np.flatnonzero(pc.is_in(assignment_of(census.review, slide)["cluster"], leaves))
         drawn = rng.choice(members, at_random[number], replace=False)
         random += [Shown(Tile(slide, tile_id)) for tile_id in drawn.tolist()]
         if searched[number]:
             candidates = _stored_together(members, rng)
-            distance, margin, rivals = _position(slide, candidates, tree, cluster)
+            distance, margin, rivals = _position(slide, candidates, census.tree, cluster)
             for n, tile_id in enumerate(candidates.tolist()):
                 central.append((distance[n], Shown(Tile(slide, tile_id))))
                 marginal.append((margin[n], Shown(Tile(slide, tile_id), rivals[n])))

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from histo_platform.browsing.collection import Collection, EmbeddedFile
+from histo_platform.clustering.tree import ClusterTree
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.assigning import assign_slides
+from histo_platform.pipeline.assigning import assign_slides, load_tree
 from histo_platform.pipeline.review import Review
 from histo_platform.store.assignments import Counts, read_assignment
 from histo_platform.store.models import read_model
@@ -16,22 +17,24 @@ from histo_platform.store.places import assignment_place
 from histo_platform.store.study import Study
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Census:
     slides: list[EmbeddedFile]
-    leaves: list[str]
+    review: Review
+    """As it was when the tiles were counted: its splits still hold, its labels may not."""
+    tree: ClusterTree
     n_tiles: np.ndarray
     """int32 (leaves, slides)."""
 
     def leaves_under(self, cluster: str) -> list[str]:
-        return [leaf for leaf in self.leaves if f"{leaf}.".startswith(f"{cluster}.")]
+        return [leaf for leaf in self.tree.leaves if f"{leaf}.".startswith(f"{cluster}.")]
 
     def by_slide(self, cluster: str) -> np.ndarray:
         """(slides,): the cluster's tiles in each, those of its parts included."""
-        return self.n_tiles[np.isin(self.leaves, self.leaves_under(cluster))].sum(axis=0)
+        return self.n_tiles[np.isin(self.tree.leaves, self.leaves_under(cluster))].sum(axis=0)
 
     def by_leaf(self) -> dict[str, int]:
-        return dict(zip(self.leaves, self.n_tiles.sum(axis=1).tolist(), strict=True))
+        return dict(zip(self.tree.leaves, self.n_tiles.sum(axis=1).tolist(), strict=True))
 
 
 _latest: dict[tuple[str, ...], Census] = {}
@@ -49,7 +52,7 @@ def take_census(collection: Collection, review: Review) -> Census:
             for column, slide in zip(n_tiles.T, slides, strict=True):
                 np.add.at(column, counts[slide.result_id].leaf, counts[slide.result_id].n_tiles)
             _latest.clear()
-            _latest[key] = Census(slides, review.leaves, n_tiles)
+            _latest[key] = Census(slides, review, load_tree(collection.study, review), n_tiles)
         return _latest[key]
 
 

@@ -72,14 +72,15 @@ def gallery(cluster: str, draw: int, out: Path | None, study: Study, style: str)
     collection = _published(study)
     drawn = draw_gallery(collection, collection.read_review(), cluster, draw)
     rows = ((kind, *_located(s.tile), s.rival) for kind, row in drawn.rows.items() for s in row)
-    print_rows(("kind", *_TILE_COLUMNS, "near_cluster"), rows, style)
+    faults = []
     if out:
         from histo_platform.browsing.figures import save_gallery
 
         faults = save_gallery(drawn, out)
-        for fault in faults:
-            say(printable(fault))
-        sys.exit(bool(faults))
+    for fault in faults:
+        say(printable(fault))
+    print_rows(("kind", *_TILE_COLUMNS, "near_cluster"), rows, style)
+    sys.exit(bool(faults))
 
 
 @show.command()
@@ -96,11 +97,11 @@ def slide(name: str, by: str, out: Path | None, study: Study, style: str) -> Non
     found = collection.find_slide(name)
     overlay = make_overlay(collection, collection.read_review(), found, by)
     rows = ((group, n, n / found.n_tiles) for group, n in overlay.counts().items())
-    print_rows((by, "n_tiles", "share"), rows, style)
     if out:
         from histo_platform.browsing.figures import save_slide
 
         save_slide(found, overlay, out)
+    print_rows((by, "n_tiles", "share"), rows, style)
 
 
 @show.command("map")
@@ -125,11 +126,11 @@ def tile_map(by: str, out: Path | None, study: Study, style: str) -> None:
         (point.tile.slide.slide_id, point.tile.tile_id, point.x, point.y, group)
         for point, group in zip(points, groups, strict=True)
     )
-    print_rows(("slide_id", "tile_id", "umap_1", "umap_2", by), rows, style)
     if out:
         from histo_platform.browsing.figures import save_map
 
         save_map(points, groups, colours_of(by, groups, collection, review), out)
+    print_rows(("slide_id", "tile_id", "umap_1", "umap_2", by), rows, style)
 
 
 @show.command()

@@ -7,7 +7,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from histo_platform.errors import HistoError, LabelConflict, StorageError
+from histo_platform.errors import HistoError, LabelConflict
 from histo_platform.review import cluster_pages, edits, slide_pages, study_pages
 from histo_platform.review.desk import Desk
 from histo_platform.review.guard import guarded
@@ -54,5 +54,5 @@ def make_app(desk: Desk, token: str | None) -> ASGIApp:
 def _explain(request: Request, error: Exception) -> Response:
     if "text/html" in request.headers.get("accept", ""):
         return templates.TemplateResponse(request, "message.html", {"message": str(error)}, 404)
-    status = {LabelConflict: 409, StorageError: 507}.get(type(error), 400)
+    status = 409 if isinstance(error, LabelConflict) else 400
     return JSONResponse({"message": str(error)}, status)

@@ -21,16 +21,24 @@ class Desk:
         self.mapping = Chore("map", study)
         self._collection = Collection(study, {}, {}, {})
         self._reading = Lock()
+        self._read()
 
     def collection(self) -> Collection:
-        """Read again whenever anyone has published."""
-        with self._reading:
-            if (published_summary(self.study) or {}) != self._collection.summary:
-                with suppress(SettingsError):  # Half-edited settings; the next publish says so.
-                    self.study = open_study(self.study.root)
-                self._collection = read_collection(self.study)
-                Thread(target=self.search.load, args=[self._collection], daemon=True).start()
-            return self._collection
+        """Read again whenever anyone has published. Meanwhile, other requests get the last one."""
+        is_stale = (published_summary(self.study) or {}) != self._collection.summary
+        if is_stale and self._reading.acquire(blocking=False):
+            try:
+                self._read()
+            finally:
+                self._reading.release()
+        return self._collection
+
+    def _read(self) -> None:
+        with suppress(SettingsError):  # Half-edited settings; the next publish says so.
+            self.study = open_study(self.study.root)
+        earlier, self._collection = self._collection, read_collection(self.study)
+        if self._collection.slides_id != earlier.slides_id:
+            Thread(target=self.search.load, args=[self._collection], daemon=True).start()
 
     def close(self) -> None:
         self.publishing.stop()

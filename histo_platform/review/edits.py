@@ -11,7 +11,7 @@ from histo_platform.review.visit import Visit
 def label(visit: Visit) -> Response:
     asked, cluster = visit.asked, visit.asked.cluster
     review = labelling.label_cluster(
-        visit.collection.study, cluster, asked.label, visit.reviewer, asked.seen, asked.model_id
+        visit.desk.study, cluster, asked.label, visit.reviewer, asked.seen, asked.model_id
     )
     if given := review.nodes[cluster].own_label:
         return _done(visit, f"Cluster {cluster} is {given}.", next_cluster(review, cluster))
@@ -21,7 +21,7 @@ def label(visit: Visit) -> Response:
 def artefact(visit: Visit) -> Response:
     asked, cluster = visit.asked, visit.asked.cluster
     review = labelling.mark_artefact(
-        visit.collection.study, cluster, asked.artefact, visit.reviewer, asked.seen, asked.model_id
+        visit.desk.study, cluster, asked.artefact, visit.reviewer, asked.seen, asked.model_id
     )
     if asked.artefact:
         message = f"Cluster {cluster} is an artefact, and is left out of fractions."
@@ -32,20 +32,20 @@ def artefact(visit: Visit) -> Response:
 def split(visit: Visit) -> Response:
     asked, cluster = visit.asked, visit.asked.cluster
     review = split_cluster(
-        visit.collection.study, cluster, asked.into, visit.reviewer, asked.seen, asked.model_id
+        visit.desk.study, cluster, asked.into, visit.reviewer, asked.seen, asked.model_id
     )
     parts = review.nodes[cluster].children
     return _done(visit, f"Cluster {cluster} is now {parts[0]} to {parts[-1]}.", parts[0])
 
 
 def undo(visit: Visit) -> Response:
-    edit = labelling.undo(visit.collection.study, visit.reviewer)
+    edit = labelling.undo(visit.desk.study, visit.reviewer)
     what = "artefact mark" if edit.action == "artefact" else edit.action
     return _done(visit, f"Undid your {what} of cluster {edit.cluster}.", edit.cluster)
 
 
 def reveal(visit: Visit) -> Response:
-    labelling.reveal_outcomes(visit.collection.study, visit.reviewer)
+    labelling.reveal_outcomes(visit.desk.study, visit.reviewer)
     return _done(visit, "Outcomes are revealed.", None)
 
 

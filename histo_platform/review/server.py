@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from threading import Thread
 
 import uvicorn
+from threadpoolctl import threadpool_limits
 
 from histo_platform.errors import SettingsError
 from histo_platform.review.app import make_app
@@ -23,7 +24,8 @@ def serving(study: Study, host: str, port: int, token: str | None) -> Iterator[t
         raise SettingsError(f"Other machines could reach {host}, so the app needs a token.")
     if token and not re.fullmatch(r"[\w-]{16,}", token, re.ASCII):
         raise SettingsError("HISTO_REVIEW_TOKEN should be at least 16 letters, digits, - or _.")
-    with _listen(host, port) as listener, closing(Desk(study)) as desk:
+    # Its matrices are small, and idle BLAS threads spin on the cores that pictures need.
+    with _listen(host, port) as listener, closing(Desk(study)) as desk, threadpool_limits(1):
         address = _address(host, listener.getsockname()[1])
         write_bytes(study.review_address_file, f"{address}\n".encode())
         config = uvicorn.Config(
@@ -37,7 +39,6 @@ def serving(study: Study, host: str, port: int, token: str | None) -> Iterator[t
         server = uvicorn.Server(config)
         thread = Thread(target=server.run, args=[[listener]], name="review", daemon=True)
         thread.start()
-        desk.collection()
         try:
             yield address, desk
         finally:

@@ -14,7 +14,6 @@ from starlette.responses import Response
 from starlette.templating import Jinja2Templates
 
 from histo_platform.browsing.collection import Collection, EmbeddedFile, Tile
-from histo_platform.browsing.colouring import cluster_colour
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.review import Review
 from histo_platform.review.desk import Desk
@@ -30,7 +29,7 @@ def tile_address(tile: Tile) -> str:
 _environment = jinja2.Environment(
     loader=jinja2.PackageLoader("histo_platform.review"), autoescape=True, trim_blocks=True
 )
-_environment.globals |= {"tile_address": tile_address, "cluster_colour": cluster_colour}
+_environment.globals |= {"tile_address": tile_address}
 _environment.filters |= {
     "counted": lambda count, noun: f"{count:,} {noun}{'s' * (count != 1)}",
     "percent": lambda share: "<1%" if 0 < share < 0.01 else f"{int(100 * share + 1e-9)}%",

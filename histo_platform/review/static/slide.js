@@ -67,13 +67,14 @@ on("change", "[name=other_slides]", (box) => {
 });
 on("click", "#back", () => (document.referrer && history.length > 1 ? history.back() : location.assign("/")));
 
-if (slide.square) {
-  const square = boundsOf(slide.square);
-  viewer.setView(square.getCenter(), Math.round(Math.log2(224 / slide.square[2])));
-  outline.setBounds(square).addTo(viewer);
-  choose({ tile_id: query.get("tile_id") });
+if (slide.square && slide.hasPixels) {
+  viewer.setView(boundsOf(slide.square).getCenter(), Math.round(Math.log2(224 / slide.square[2])));
 } else {
   viewer.fitBounds(slide.tissue.map(point), { maxZoom: 0 });
+}
+if (slide.square) {
+  outline.setBounds(boundsOf(slide.square)).addTo(viewer);
+  choose({ tile_id: query.get("tile_id") });
 }
 colour(query.get("by") ?? sessionStorage.overlay ?? "cluster");
 $("#viewer").focus();
