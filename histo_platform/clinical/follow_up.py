@@ -7,6 +7,7 @@ from typing import Literal
 
 from histo_platform.clinical.columns import UNITS, Cell, ClinicalColumns, per_patient, value_key
 from histo_platform.clinical.dates import read_dates
+from histo_platform.clinical.matching import some
 from histo_platform.errors import SheetError
 from histo_platform.settings.clinical import ClinicalSettings
 from histo_platform.sheets import decimal_mark, has_thousands, parse_number
@@ -36,7 +37,33 @@ def read_follow_up(columns: ClinicalColumns) -> tuple[dict[str, float], dict[str
     if source is None:
         return {}, {}
     years = _years_between_dates(columns) if source == "end_date" else _years(columns, source)
-    return years, _endings(columns)
+    endings = _endings(columns)
+    _require_the_censored(columns, years, endings)
+    return years, endings
+
+
+def _require_the_censored(
+    columns: ClinicalColumns, years: dict[str, float], endings: dict[str, Ending]
+) -> None:
+    """A column filled in only for those with the event would leave them as the whole cohort."""
+    complete = [ending for patient, ending in endings.items() if patient in years]
+    if "event" not in complete or "censored" in complete:
+        return
+    more_than_a_few = max(3, len(complete) / 10)
+    untimed = sorted(patient for patient, ending in endings.items() if ending == "censored")
+    if len(untimed) >= more_than_a_few:
+        raise SheetError(
+            f"{columns.file_names}: no patient without the event has a follow-up time "
+            f"({some(untimed)}), so only those with it would be analysed. Fill in each one's "
+            "last contact, in the same column."
+        )
+    if len(unstated := sorted(years.keys() - endings.keys())) >= more_than_a_few:
+        raise SheetError(
+            f"{columns.file_names}: column '{columns.heading('event')}' never says that there was "
+            f"no event, and is missing for {some(unstated)}, so only those with the event would "
+            'be analysed. If an empty cell means no event, set `censored_values = [""]` in the '
+            "cohort's clinical settings; if it means unknown, delete those rows."
+        )
 
 
 def _time_source(columns: ClinicalColumns) -> str | None:

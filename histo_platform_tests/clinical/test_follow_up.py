@@ -125,3 +125,12 @@ def test_a_table_without_follow_up_is_read_with_a_note(read):
     clinical = read(grade_group=[2])
     assert values(clinical, "grade_group") == [2]
     assert "No follow-up was found" in clinical.notes[0]
+
+
+def test_a_column_filled_in_only_for_those_with_the_event_is_refused(read):
+    ticked = {"time_years": [1, 7, 8, 9], "event": [1, "", "", ""]}
+    with pytest.raises(SheetError, match=r"column 'event'.*b, c, d.*censored_values"):
+        read(**ticked)
+    assert values(read({"censored_values": [""]}, **ticked), "event") == [1, 0, 0, 0]
+    with pytest.raises(SheetError, match=r"b, c, d.*last contact"):
+        read(time_years=[1, "", "", ""], event=[1, 0, 0, 0])
