@@ -88,6 +88,11 @@ def _time_source(columns: ClinicalColumns) -> str | None:
 
 def _years(columns: ClinicalColumns, source: str) -> dict[str, float]:
     unit = columns.settings.time_unit or source.removeprefix("time_")
+    if source not in ("time", f"time_{unit}"):
+        raise SheetError(
+            f"{columns.file_names}: follow-up is given as `{source}`, but `time_unit` says "
+            f"{unit}. Remove `time_unit` from the cohort's clinical settings, or correct it."
+        )
     heading = columns.heading(source) or ""
     words = set(re.findall("[a-z]+", heading.lower()))
     if (named := words & PER_YEAR.keys()) and unit not in named:

@@ -134,3 +134,8 @@ def test_a_column_filled_in_only_for_those_with_the_event_is_refused(read):
     assert values(read({"censored_values": [""]}, **ticked), "event") == [1, 0, 0, 0]
     with pytest.raises(SheetError, match=r"b, c, d.*last contact"):
         read(time_years=[1, "", "", ""], event=[1, 0, 0, 0])
+
+
+def test_a_unit_that_contradicts_the_mapping_is_refused(read):
+    with pytest.raises(SheetError, match="`time_months`, but `time_unit` says years"):
+        read({"time_months": "fu", "time_unit": "years"}, fu=[24], event=[1])
