@@ -24,6 +24,8 @@ _MISSING = {
     *("", "na", "nan", "nat", "null", "missing", "unknown", "unk"),
     *("notavailable", "notapplicable", "notreported"),
 }
+_MARKS = re.compile("[+\\uff0b±✓✔☑✅√✗✘❌†\\u00d7]")
+"""Signs that say something, though they hold no letter or digit."""
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
 """Full-width forms, as East Asian keyboards type them, and the typographic minus."""
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -67,7 +69,7 @@ def inert(text: str) -> str:
 
 def is_missing(text: str) -> bool:
     """True for an empty cell and for NA, n/a, -, ?, [Not Available] and the like."""
-    return name_key(text) in _MISSING and text not in ("+", "++", "+++")
+    return name_key(text) in _MISSING and not _MARKS.search(text)
 
 
 def parse_number(text: str, decimal: str | None = None) -> float | None:

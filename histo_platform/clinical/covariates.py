@@ -55,13 +55,13 @@ class Covariates:
 
     def findings(self, name: str) -> dict[str, float]:
         cells = self.columns.cells(name)
-        seen = {value_key(cell.text) for cell in cells}
+        seen = {_finding_key(cell.text) for cell in cells}
         if "+" in seen:  # Only beside + does a dash mean negative rather than missing.
-            cells = self.columns.cells(name, keep=lambda text: text == "-")
+            cells = self.columns.cells(name, keep=lambda text: _finding_key(text) == "-")
         if value_key(2) in seen and value_key(0) not in seen:
             return self._read(name, cells, lambda text: None, "coded 1/2, so either could be yes")
         words = _YES_NO | _TNM.get(name, {})
-        return self._read(name, cells, lambda text: words.get(value_key(text)), "not yes or no")
+        return self._read(name, cells, lambda text: words.get(_finding_key(text)), "not yes or no")
 
     def grade_groups(
         self, primary: dict[str, float], secondary: dict[str, float]
@@ -91,7 +91,7 @@ class Covariates:
         cells = self.columns.cells(name, "%")
         if 2 * sum(parse_number(cell.text, ".") is not None for cell in cells) > len(cells):
             return self.numbers(name, -float("inf"), float("inf"))
-        if 2 * sum(value_key(cell.text) in _YES_NO for cell in cells) > len(cells):
+        if 2 * sum(_finding_key(cell.text) in _YES_NO for cell in cells) > len(cells):
             return self.findings(name)
         return per_patient(cells, [" ".join(cell.text.casefold().split()) for cell in cells])
 
@@ -105,6 +105,14 @@ class Covariates:
             if parsed[cell.text] is None
         ]
         return per_patient(cells, [parsed[cell.text] for cell in cells])
+
+
+def _finding_key(text: str) -> str:
+    """As `value_key`, with (+) the same as +, and every kind of dash the same as -."""
+    key = value_key(text)
+    if re.fullmatch(r"\(?[-\u2010-\u2015\u2212\uff0d]\)?", key):
+        return "-"
+    return "+" if re.fullmatch(r"\(?[+\uff0b]\)?", key) else key
 
 
 def _group_of_score(text: str) -> int | None:

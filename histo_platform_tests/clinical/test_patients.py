@@ -127,3 +127,12 @@ def test_ids_on_one_side_only_are_reported_with_a_hint():
     table, slides, hint = unmatched_notes(["7", "p-1", "x", "same"], ["007", "P-01", "same"])
     assert table.startswith("3 patients") and slides.endswith("007, P-01.")
     assert "'7' (table) and '007' (slides), 'p-1' (table) and 'P-01' (slides)" in hint
+
+
+def test_plus_and_minus_are_read_however_they_are_typed(read):
+    clinical = read(
+        margin=["+", "\N{EN DASH}", "\N{MINUS SIGN}"], svi=["(+)", "(-)", ""], ece=["✓", "+/-", "?"]
+    )
+    assert values(clinical, "margin") == [1, 0, 0]
+    assert values(clinical, "svi") == [1, 0, None]
+    assert [problem.cell.text for problem in clinical.problems] == ["✓", "+/-"]
