@@ -73,6 +73,8 @@ class Covariates:
             if (group := nomograms.grade_group(int(primary[patient]), int(secondary[patient])))
         }
         score = next(filter(self.columns.heading, ("gleason", "gleason_score")), "gleason")
+        if self.columns.mapped("gleason") and not self.columns.mapped("gleason_primary"):
+            groups = {}  # Columns that were only found by name may be the biopsy's.
         cells = [cell for cell in self.columns.cells(score) if cell.patient_id not in groups]
         cause = "not a Gleason score that settles the grade group, as 3+4 or 4+3 does"
         groups |= self._read(score, cells, _group_of_score, cause)

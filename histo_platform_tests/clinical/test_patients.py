@@ -136,3 +136,8 @@ def test_plus_and_minus_are_read_however_they_are_typed(read):
     assert values(clinical, "margin") == [1, 0, 0]
     assert values(clinical, "svi") == [1, 0, None]
     assert [problem.cell.text for problem in clinical.problems] == ["✓", "+/-"]
+
+
+def test_a_mapped_gleason_column_wins_over_patterns_that_were_not_mapped(read):
+    clinical = read({"gleason": "RP"}, RP=["4+5"], gleason_primary=[3], gleason_secondary=[3])
+    assert values(clinical, "grade_group") == [5]
