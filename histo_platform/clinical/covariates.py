@@ -77,7 +77,12 @@ class Covariates:
             groups = {}  # Columns that were only found by name may be the biopsy's.
         cells = [cell for cell in self.columns.cells(score) if cell.patient_id not in groups]
         cause = "not a Gleason score that settles the grade group, as 3+4 or 4+3 does"
-        groups |= self._read(score, cells, _group_of_score, cause)
+        sums = {parse_number(cell.text) for cell in self.columns.cells(score)} - {None}
+        if sums and sums <= {1, 2, 3, 4, 5} and not any("+" in cell.text for cell in cells):
+            cause = "no score is above 5, so these look like grade groups or single patterns"
+            self._read(score, cells, lambda text: None, cause)
+        else:
+            groups |= self._read(score, cells, _group_of_score, cause)
 
         cells = self.columns.cells("grade_group")
         stated = self._read("grade_group", cells, _stated_group, "not a grade group from 1 to 5")

@@ -141,3 +141,10 @@ def test_plus_and_minus_are_read_however_they_are_typed(read):
 def test_a_mapped_gleason_column_wins_over_patterns_that_were_not_mapped(read):
     clinical = read({"gleason": "RP"}, RP=["4+5"], gleason_primary=[3], gleason_secondary=[3])
     assert values(clinical, "grade_group") == [5]
+
+
+def test_grade_groups_in_a_gleason_column_do_not_all_become_group_one(read):
+    clinical = read(gleason=[2, 3, 5])
+    assert values(clinical, "grade_group") == [None] * 3
+    assert "look like grade groups" in clinical.problems[0].cause
+    assert values(read(gleason=[5, 8]), "grade_group") == [1, 4]
