@@ -124,9 +124,13 @@ def _compare(
         for model, features in zip(MODELS, joining, strict=True)
     }
     groups = curves.risk_groups(name, first_covariate, whole.scores[0, 0])
+    # Groups cut from a score that was fitted to these outcomes differ even in pure noise.
+    patterns = np.unique(comparison.baseline, axis=1).shape[1]
+    cut_by_fit = len(terms) > 1 and len(groups) < patterns
+    log_rank_p = np.nan if cut_by_fit else curves.log_rank_p_value(follow_up, groups)
     summary = _summary(comparison, whole, held_out) | {
         "ph_p_value": models["selected"].proportional_hazards_p,
-        "log_rank_p_value": curves.log_rank_p_value(follow_up, groups),
+        "log_rank_p_value": log_rank_p,
     }
     rows = {
         "survival_summary": [summary],

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks.simulated_cohorts import simulate
 from histo_platform.settings.survival import SurvivalSettings
 from histo_platform.survival import fit_cox
+from histo_platform.survival.analysis import analyse
+from histo_platform.survival.design import Cohort
 from histo_platform.survival.follow_up import sort_follow_up
 from histo_platform.survival.permutation import permutation_p_value
 from histo_platform.survival.resampling import Comparison, fit_models, resample, training_rows
@@ -85,3 +87,19 @@ def test_a_real_signal_is_found():
 def test_features_that_the_baseline_determines_have_p_one():
     case = comparison(0)
     assert p_value(replace(case, features=case.baseline * 0.3)) == 1
+
+
+def test_groups_cut_from_a_fitted_score_get_no_log_rank_test():
+    rng, ids = np.random.default_rng(0), [f"p{number}" for number in range(60)]
+    outcomes = {patient: (rng.exponential(8), rng.random() < 0.5, False) for patient in ids}
+    cohort = Cohort(ids, outcomes, list("abc"), {p: rng.dirichlet(np.ones(3)) for p in ids})
+    settings = SurvivalSettings(splits=10, permutations=100, clusters=1)
+
+    def log_rank(name, covariates):
+        (summary,) = analyse(name, covariates, cohort, settings).rows["survival_summary"]
+        return summary["log_rank_p_value"]
+
+    age, psa = ({patient: rng.normal() for patient in ids} for _ in range(2))
+    assert np.isnan(log_rank("own", {"age": age, "psa": psa}))
+    assert 0 < log_rank("own", {"age": age}) < 1
+    assert 0 < log_rank("grade_group", {"grade": {p: str(rng.integers(1, 6)) for p in ids}}) < 1
