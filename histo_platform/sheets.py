@@ -29,6 +29,7 @@ _MARKS = re.compile("[+\\uff0b±✓✔☑✅√✗✘❌†\\u00d7]")
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}
 """Full-width forms, as East Asian keyboards type them, and the typographic minus."""
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_SPLIT_NUMBER = re.compile(r"[<>≤≥=~ ]*[+-]?\d+(\.\d{3})*,\d+([eE][+-]?\d+)?[^\d,+]*")
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def read_cells(path: Path, sheet: str | None = None) -> Cells:
     if _is_excel(path):
         cells = next((cells for cells in _worksheets(path, sheet).values() if cells), [])
     else:
-        cells = max(_text_readings(path), key=_split_rows)
+        cells = max(_text_readings(path).values(), key=_split_rows)
     width = max(map(len, cells), default=0)
     return [row + [""] * (width - len(row)) for row in cells]
 
@@ -127,11 +128,7 @@ def read_cells(path: Path, sheet: str | None = None) -> Cells:
 def read_sheet(path: Path, required: Sequence[str], sheet: str | None = None) -> Sheet:
     """The table whose header names all of `required`, under any title or comment rows."""
     excel = _is_excel(path)
-    readings = (
-        list(_worksheets(path, sheet).items())
-        if excel
-        else [("", cells) for cells in _text_readings(path)]
-    )
+    readings = (_worksheets(path, sheet) if excel else _text_readings(path)).items()
     found = [
         (name, cells, top)
         for name, cells in readings
@@ -147,8 +144,11 @@ def read_sheet(path: Path, required: Sequence[str], sheet: str | None = None) ->
             f"{path.name} has such a table on several worksheets "
             f"({', '.join(name for name, _, _ in found)}). Keep one, or hide the others."
         )
-    _, cells, header_row = max(found, key=lambda reading: len(reading[1][reading[2]]))
-    return _under_header(path, cells, header_row)
+    delimiter, cells, header_row = max(found, key=lambda reading: len(reading[1][reading[2]]))
+    table = _under_header(path, cells, header_row)
+    if not excel and delimiter == ",":
+        _refuse_split_numbers(table, [len(cells[number - 1]) for number in table.row_numbers])
+    return table
 
 
 def _under_header(path: Path, cells: Cells, top: int) -> Sheet:
@@ -165,6 +165,37 @@ def _under_header(path: Path, cells: Cells, top: int) -> Sheet:
         rows.append((row + [""] * len(header))[: len(header)])
         numbers.append(number)
     return Sheet(path, header, rows, numbers)
+
+
+def _refuse_split_numbers(table: Sheet, lengths: list[int]) -> None:
+    """An unquoted 4,5 pushes an empty last cell past the header, just as a stray comma does.
+
+    `lengths` counts each row's cells as written. Commas that end every row are the file's habit.
+    """
+    width = len(table.header)
+    usual = min((length for length in lengths if length >= width), default=width)
+    if max(lengths, default=0) <= usual:
+        return
+    regular = [row for row, length in zip(table.rows, lengths, strict=True) if length <= usual]
+    columns = list(zip(*regular, strict=True))
+    wordless = [not any(map(_is_word, column)) for column in columns]
+    numeric = [wordless[i] and not all(map(is_missing, columns[i])) for i in range(width)]
+    for row, length, number in zip(table.rows, lengths, table.row_numbers, strict=True):
+        if length <= usual:
+            continue
+        for i in reversed(range(width - 1)):
+            if _SPLIT_NUMBER.fullmatch(joined := f"{row[i]},{row[i + 1]}"):
+                raise SheetError(
+                    f"{table.path.name}, row {number}: {length} cells under {width} column names, "
+                    f"and {joined} may be one number. If so, put quotes around it or write it "
+                    "with a point; if not, delete the extra comma at the end of the row."
+                )
+            if length == usual + 1 and numeric[i] and _is_word(row[i + 1]):
+                break  # Joining cells further left would move this word in among numbers.
+
+
+def _is_word(text: str) -> bool:
+    return not re.search(r"\d", text) and not is_missing(text)
 
 
 def _header_row(cells: Cells, required: Sequence[str]) -> int | None:
@@ -214,7 +245,7 @@ def _clean(cell: str | None) -> str:
     return unicodedata.normalize("NFC", re.sub("[\u200b-\u200f\ufeff]", "", cell)).strip()
 
 
-def _text_readings(path: Path) -> list[Cells]:
+def _text_readings(path: Path) -> dict[str, Cells]:
     """The file split at each delimiter that it holds, where its quotes allow that."""
     _check_size(path)
     try:
@@ -223,7 +254,7 @@ def _text_readings(path: Path) -> list[Cells]:
         raise SheetError(
             f"{path.name} is not UTF-8 text. Save it as 'CSV UTF-8' or as an Excel workbook."
         ) from None
-    readings, broken_row = [], 0
+    readings, broken_row = {}, 0
     for delimiter in [mark for mark in _DELIMITERS if mark in text] or [","]:
         rows: Cells = []
         lines = io.StringIO(text)
@@ -233,9 +264,11 @@ def _text_readings(path: Path) -> list[Cells]:
         except csv.Error:
             broken_row = max(broken_row, len(rows) + 1)
         else:
-            readings.append(rows)
+            readings[delimiter] = rows
     # A delimiter that merely occurs in a remark must not hide a broken quote.
-    if broken_row and all(2 * _split_rows(rows) < sum(map(any, rows)) for rows in readings):
+    if broken_row and all(
+        2 * _split_rows(rows) < sum(map(any, rows)) for rows in readings.values()
+    ):
         raise SheetError(
             f"{path.name}, row {broken_row}: a quotation mark is not closed at the end of its "
             "cell. Close it or delete it."

@@ -118,3 +118,31 @@ def test_a_column_settles_what_one_cell_leaves_open():
 def test_the_usual_spellings_of_missing():
     assert all(map(is_missing, ["", "NA", "n/a", "#N/A", "[Not Available]", "-", "?", ".", "NULL"]))
     assert not any(map(is_missing, ["0", "no", "None", "Not Done", "+"]))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "b,7,70,fine\na,4,5,61,",
+        "b,7,70,\na,<0,1,61,",
+        "b,7,70,\na,4,5 ng/mL,NA,",
+        "b,7,70,,\na,4,5,61,,",
+    ],
+)
+def test_a_decimal_comma_cannot_shift_a_row_whose_last_cell_is_empty(tmp_path, rows):
+    with pytest.raises(SheetError, match=r"row 3: .* may be one number.*put quotes"):
+        read_sheet(saved(tmp_path, f"id,psa,age,note\n{rows}\n"), ["id"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,psa,age,note\na,4,61,,\nb,7,70,,\n",
+        "id,psa,age,note\na,4.5,61,,\nb,7,70,\n",
+        'id,psa,age,note\na,"4,5",61,,\nb,7,70,\n',
+        "id,psa,age,note\na,4,61,fine,\nb,7,70,\n",
+        "id;psa;age;note\na;4;61;;\nb;7;70;\n",
+    ],
+)
+def test_stray_separators_at_the_end_of_a_row_are_harmless(tmp_path, text):
+    assert read_sheet(saved(tmp_path, text), ["id"]).column("age") == ["61", "70"]
