@@ -48,10 +48,11 @@ def calibration(
             continue
         members = everyone[:, counts > 0]
         weights = counts[members][None]
-        observed = observed_risk(follow_up, members, weights, horizon)[0, 0]
-        again = observed_risk(follow_up, members, weights * resampled[..., members[0]], horizon)
-        # Resampling cannot say how uncertain a group without events is.
-        low, high = interval(again[0]) if observed > 0 else (np.nan, np.nan)
+        observed = observed_risk(follow_up, members, weights, horizon, or_all_ended=True)[0, 0]
+        redrawn = weights * resampled[..., members[0]]
+        again = observed_risk(follow_up, members, redrawn, horizon, or_all_ended=True)
+        # Resampling cannot say how uncertain a group is in which none or all had the event.
+        low, high = interval(again[0]) if 0 < observed < 1 - 1e-9 else (np.nan, np.nan)
         share, predicted = counts.sum() / tally[0].sum(), risks.sum() / counts.sum()
         groups.append(CalibrationGroup(share, predicted, observed, low, high))
     return groups

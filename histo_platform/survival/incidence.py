@@ -28,12 +28,18 @@ def incidence_steps(weights: np.ndarray, event: np.ndarray, competing: np.ndarra
 
 
 def observed_risk(
-    follow_up: FollowUp, rows: np.ndarray, weights: np.ndarray, horizon: float
+    follow_up: FollowUp,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    horizon: float,
+    *,
+    or_all_ended: bool = False,
 ) -> np.ndarray:
     """(b, g) risk in g weighted groups (b, g, m) of `rows` (b, m), rising as ever.
 
     This is Aalen-Johansen, which without competing events is one minus Kaplan-Meier. It is NaN for
-    a group in which nobody was followed to the horizon.
+    a group in which nobody was followed to the horizon, unless `or_all_ended` is set and none
+    of the group was censored, so that every outcome is known.
     """
     # Those followed past the horizon only fill the risk sets, so one column can stand for them.
     if late := int((follow_up.time[rows] > horizon).all(axis=0).sum()):
@@ -45,7 +51,11 @@ def observed_risk(
         risk = incidence_steps(weights, event, follow_up.competing[rows][:, None]).sum(axis=2)
     else:
         risk = 1 - survival_after(weights, event)[:, :, 0]
-    return np.where((weights * (time >= horizon)).any(axis=2), risk, np.nan)
+    known = (weights * (time >= horizon)).any(axis=2)
+    if or_all_ended:
+        censored = ~(follow_up.event | follow_up.competing)[rows][:, None]
+        known |= weights.any(axis=2) & ~(weights * censored).any(axis=2)
+    return np.where(known, risk, np.nan)
 
 
 def net_benefit(

@@ -106,3 +106,17 @@ def test_predicted_and_observed_risks_allow_for_competing_deaths():
     for group in groups:
         assert group.low < group.observed < group.high < group.low + 0.05
         assert group.observed == pytest.approx(group.predicted, abs=0.025)
+
+
+@pytest.mark.parametrize(
+    ("first_ending", "expected"), [("event", 1), ("competing", 0.8), ("censored", np.nan)]
+)
+def test_calibration_keeps_a_group_whose_outcomes_all_came_early(first_ending, expected):
+    endings = np.array([first_ending, *["event"] * 4, *["censored"] * 5])
+    time = [1, 2, 3, 4, 5, *[20] * 5]
+    follow_up = sort_follow_up(time, endings == "event", endings == "competing")
+    rows, risks = everyone(follow_up), np.where(follow_up.time < 10, 0.9, 0.1)[None]
+    best, worst = calibration(follow_up, tally_risks(follow_up, rows, risks), 10, seed=0)
+    assert_allclose([best.observed, worst.observed], [0, expected])
+    assert np.isnan(worst.low) == (first_ending != "competing")
+    assert np.isnan(net_benefit(follow_up, rows, risks, np.array([0.5]), 10)).all()
