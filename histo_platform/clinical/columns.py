@@ -91,6 +91,15 @@ class ClinicalColumns:
             f"cohort's clinical settings{'; the nearest: ' if close else ''}{', '.join(close)}."
         )
 
+    def replacements(self, name: str) -> dict[str, str]:
+        """What the settings say to read a variable's values as, by `value_key`."""
+        return {
+            value_key(old): str(new)
+            for column, pairs in self.settings.values.items()
+            if name_key(column) in (name_key(name), name_key(self.heading(name) or name))
+            for old, new in pairs.items()
+        }
+
     def cells(
         self, name: str, unit: str = "", keep: Callable[[str], bool] = lambda text: False
     ) -> list[Cell]:
@@ -101,12 +110,7 @@ class ClinicalColumns:
         heading = self.heading(name)
         if heading is None:
             return []
-        replacements = {
-            value_key(old): str(new)
-            for column, pairs in self.settings.values.items()
-            if name_key(column) in (name_key(name), name_key(heading))
-            for old, new in pairs.items()
-        }
+        replacements = self.replacements(name)
         cells = []
         for sheet, ids in zip(self.sheets, self._ids, strict=True):
             if not sheet.has(heading):

@@ -32,10 +32,23 @@ class Covariates:
         self.problems: list[Problem] = []
 
     def numbers(
-        self, name: str, low: float, high: float, whole: bool = False, unit: str = "%"
+        self,
+        name: str,
+        low: float,
+        high: float,
+        whole: bool = False,
+        unit: str = "%",
+        codes: Sequence[int] = (),
     ) -> dict[str, float]:
+        """`codes` are taken to stand for missing, unless the settings say how to read them."""
         cells = self.columns.cells(name, unit)
         decimal = decimal_mark(cell.text for cell in cells)
+        replacements = self.columns.replacements(name)
+        unmapped = {code for code in codes if value_key(code) not in replacements}
+        coded = {cell.text for cell in cells if parse_number(cell.text, decimal) in unmapped}
+        cause = "left missing: likely a code for missing"
+        self.problems += [Problem(cell, name, cause) for cell in cells if cell.text in coded]
+        cells = [cell for cell in cells if cell.text not in coded]
 
         def parse(text: str) -> float | None:
             number = parse_number(text, decimal)

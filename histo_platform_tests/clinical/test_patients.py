@@ -148,3 +148,14 @@ def test_grade_groups_in_a_gleason_column_do_not_all_become_group_one(read):
     assert values(clinical, "grade_group") == [None] * 3
     assert "look like grade groups" in clinical.problems[0].cause
     assert values(read(gleason=[5, 8]), "grade_group") == [1, 4]
+
+
+def test_nines_are_listed_as_codes_for_missing_until_they_are_mapped(read):
+    table = {"psa": ["999.0", 9999, 99], "age": [999, 60, 99]}
+    clinical = read(**table)
+    assert values(clinical, "psa") == [None, None, 99]
+    assert values(clinical, "age") == [None, 60, 99]
+    assert ["code for missing" in problem.cause for problem in clinical.problems] == [True] * 3
+    mapped = read({"values": {"psa": {"999": 999, "9999": ""}, "age": {"999": ""}}}, **table)
+    assert values(mapped, "psa") == [999, None, 99]
+    assert not mapped.problems
