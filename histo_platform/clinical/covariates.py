@@ -95,6 +95,14 @@ class Covariates:
             cause = "no score is above 5, so these look like grade groups or single patterns"
             self._read(score, cells, lambda text: None, cause)
         else:
+            for cell in self.columns.cells(score):
+                if cell.patient_id in groups:
+                    patterns = int(primary[cell.patient_id]), int(secondary[cell.patient_id])
+                    if _contradicts(cell.text, *patterns):
+                        unused = (
+                            f"not used, as the pattern columns give {patterns[0]}+{patterns[1]}"
+                        )
+                        self.problems.append(Problem(cell, score, unused))
             groups |= self._read(score, cells, _group_of_score, cause)
 
         cells = self.columns.cells("grade_group")
@@ -137,7 +145,7 @@ def _finding_key(text: str) -> str:
 
 def _group_of_score(text: str) -> int | None:
     """Reads 3+4, 3+4=7, 7 (3+4), Gleason 8, and the German 7a and 7b."""
-    score = re.sub(r"gleason|score|gs|\s", "", text.casefold())
+    score = _bare_score(text)
     if found := re.fullmatch(r"(?:(\d+)[=(])?([1-5])\+([1-5])\)?(?:[=(](\d+)[ab]?\)?)?", score):
         primary, secondary, total = int(found[2]), int(found[3]), found[1] or found[4]
         adds_up = total is None or int(total) == primary + secondary
@@ -146,6 +154,19 @@ def _group_of_score(text: str) -> int | None:
     if number is not None and number.is_integer():
         return nomograms.grade_group_of_sum(int(number))
     return {"7a": 2, "7b": 3}.get(score)
+
+
+def _contradicts(score: str, primary: int, secondary: int) -> bool:
+    """Whether a score names other patterns, another sum or another grade group."""
+    if found := re.search(r"([1-5])\s*\+\s*([1-5])", score):
+        return (int(found[1]), int(found[2])) != (primary, secondary)
+    if (total := parse_number(_bare_score(score))) is not None:
+        return total != primary + secondary
+    return _group_of_score(score) not in (None, nomograms.grade_group(primary, secondary))
+
+
+def _bare_score(text: str) -> str:
+    return re.sub(r"gleason|score|gs|\s", "", text.casefold())
 
 
 def _stated_group(text: str) -> int | None:

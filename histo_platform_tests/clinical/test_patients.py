@@ -159,3 +159,12 @@ def test_nines_are_listed_as_codes_for_missing_until_they_are_mapped(read):
     mapped = read({"values": {"psa": {"999": 999, "9999": ""}, "age": {"999": ""}}}, **table)
     assert values(mapped, "psa") == [999, None, 99]
     assert not mapped.problems
+
+
+def test_a_gleason_score_that_disagrees_with_its_patterns_is_listed(read):
+    scores = ["3+4=7", "7", "7a", "", "4+3", "9", "7b", "Gleason 8"]
+    clinical = read(gleason=scores, gleason_primary=[3] * 8, gleason_secondary=[4] * 8)
+    assert values(clinical, "grade_group") == [2] * 8
+    assert [problem.cell.text for problem in clinical.problems] == scores[4:]
+    assert "the pattern columns give 3+4" in clinical.notes[-1]
+    assert read(gleason=[7], gleason_primary=[4], gleason_secondary=[4]).problems
