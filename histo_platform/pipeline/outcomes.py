@@ -20,7 +20,7 @@ from histo_platform.survival.design import Cohort, Covariates
 from histo_platform.survival.saved import SavedModel
 from histo_platform.survival.validation import validate
 
-VERSION = 2
+VERSION = 3
 """Raised whenever the same inputs would give other tables."""
 
 _TYPES: dict[str, tuple[type, type[pl.DataType]]] = {
