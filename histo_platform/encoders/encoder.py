@@ -126,8 +126,10 @@ class Encoder:
                 "to a sound checkpoint."
             )
         variants = self._variants(network, height, width, compiled)
+        # One for each lane's buffers. The CPU's forms keep none, and a batch there is slow.
+        short_batches = 0 if self.device == "cpu" else lanes
         # On one of the engine's own threads, since oneDNN lays weights out for a thread count.
-        chosen = threads.submit(first_faithful, variants, probe, expected).result()
+        chosen = threads.submit(first_faithful, variants, probe, expected, short_batches).result()
         if chosen is None:
             log.warning("Falling back on the plain model, on the CPU")
             chosen = "plain, on the CPU", exact, 1

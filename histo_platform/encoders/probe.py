@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 # A tenth of the distance that is promised (0.999): with trained weights, the worst of many real
 # tiles strays several times as far as the worst of the probe's.
 LEAST_COSINE = 0.9999
+# As far along an embedding as that cosine allows across it.
+MOST_LENGTH_ERROR = 0.014
 PROBE_TILES = 4
 
 _GLASS, _EOSIN, _HAEMATOXYLIN = np.array([[242, 240, 243], [225, 140, 185], [85, 50, 140]])
@@ -56,29 +58,52 @@ def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def first_faithful(
-    variants: Iterable[Variant], probe: Tiles, expected: np.ndarray
+    variants: Iterable[Variant], probe: Tiles, expected: np.ndarray, short_batches: int = 0
 ) -> tuple[str, Forward, int] | None:
-    """The first variant that builds and reproduces `expected`: its name, forward and batch size."""
-    tiles = one_by_one([probe])
+    """The first variant that builds and reproduces `expected`: its name, forward and batch size.
+
+    `short_batches` follow the full one, to show up whatever a variant keeps between batches.
+    """
+    chosen: tuple[Forward, int] | None
     for variant in variants:
         try:
-            forward, batch_size = variant.build()
-            # The tiles are repeated so that every row of a batch is checked.
-            order = np.arange(max(batch_size, len(tiles))) % len(tiles)
-            batches = np.split(order, range(batch_size, len(order), batch_size))
-            found = np.concatenate([forward([tiles[i] for i in batch]) for batch in batches])
-            cosine = cosines(found, expected[order]).min()
+            chosen = variant.build()
+            fault = _disagreement(*chosen, probe, expected, short_batches)
+            if fault is None:
+                return variant.description, *chosen
         except Exception as error:  # Compilers and drivers fail in their own ways.
-            cause = str(error).strip().partition("\n")[0]
-            log.warning(
-                "Not using %s: it cannot run here (%s: %s)",
-                variant.description,
-                type(error).__name__,
-                cause,
-            )
-            continue
-        if cosine >= LEAST_COSINE:
-            return variant.description, forward, batch_size
-        log.warning("Not using %s: cosine %.5f to the plain model", variant.description, cosine)
-        del forward  # Its memory may be needed for the next.
+            fault = f"it cannot run here ({summarize_error(error)})"
+        log.warning("Not using %s: %s", variant.description, fault)
+        chosen = None  # Its memory may be needed for the next.
     return None
+
+
+def summarize_error(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _disagreement(
+    forward: Forward, batch_size: int, probe: Tiles, expected: np.ndarray, short_batches: int
+) -> str | None:
+    tiles = one_by_one([probe, _negative(probe)])
+    random = np.random.default_rng(0)
+    # Repeated so that every row of a batch is checked, and shuffled so that no shift goes unseen.
+    order = random.permutation(max(batch_size, len(expected))) % len(tiles)
+    batches = np.split(order, range(batch_size, len(order), batch_size))
+    batches += list(random.integers(len(tiles), size=(short_batches, max(1, batch_size // 2))))
+    found = np.concatenate([forward([tiles[i] for i in batch]) for batch in batches])
+    wanted = expected[np.concatenate(batches) % len(expected)]
+    cosine = cosines(found, wanted).min()
+    if not cosine >= LEAST_COSINE:  # NaN fails too.
+        return f"cosine {cosine:.5f} to the plain model"
+    length_error = np.abs(np.linalg.norm(found, axis=1) / np.linalg.norm(wanted, axis=1) - 1).max()
+    if length_error > MOST_LENGTH_ERROR:
+        return f"length {length_error:.1%} off the plain model's"
+    return None
+
+
+def _negative(tiles: Tiles) -> Tiles:
+    """Other pixels and another affine, but the same input, so the plain model need not rerun."""
+    scale, offset = tiles.affine
+    return Tiles(255 - tiles.pixels, np.array([-scale, offset + 255 * scale]))
