@@ -22,7 +22,7 @@ from histo_platform.encoders.engine import (
 from histo_platform.encoders.gpu import apple_variants, cuda_variants, repays_compiling
 from histo_platform.encoders.network import fit_to_tiles, load_network
 from histo_platform.encoders.normalization import Normalization, NormalizeSetting, parse_normalize
-from histo_platform.encoders.probe import Variant, first_faithful, probe_tiles
+from histo_platform.encoders.probe import Variant, first_faithful, probe_tiles, summarize_error
 from histo_platform.encoders.weights import hash_weights, locate_weights
 from histo_platform.errors import EncoderError
 from histo_platform.machine import cpu_count
@@ -108,7 +108,12 @@ class Encoder:
 
     def _build_engine(self, height: int, width: int, compiled: bool) -> Engine:
         lanes = {"cpu": cpu_count(), "mps": 1}.get(self.device, SLOTS)
-        threads = single_core_threads(lanes)
+        try:
+            threads = single_core_threads(lanes, self.device)
+        except Exception as error:  # Drivers fail in their own ways.
+            if not self.device.startswith("cuda"):
+                raise
+            raise self._unusable_gpu(f"it does not start ({summarize_error(error)})") from error
         probe = probe_tiles(height, width, self.normalization)
         try:
             network = fit_to_tiles(self.network, height, width)
@@ -131,9 +136,17 @@ class Encoder:
         # On one of the engine's own threads, since oneDNN lays weights out for a thread count.
         chosen = threads.submit(first_faithful, variants, probe, expected, short_batches).result()
         if chosen is None:
+            if self.device.startswith("cuda"):
+                raise self._unusable_gpu("every form of the model failed, as the log explains")
             log.warning("Falling back on the plain model, on the CPU")
             chosen = "plain, on the CPU", exact, 1
         return Engine(*chosen, exact, threads, lanes)
+
+    def _unusable_gpu(self, cause: str) -> EncoderError:
+        return EncoderError(
+            f"{self.name} cannot run on {self.device}: {cause}. Check the driver and free memory "
+            'with nvidia-smi, or set `[compute] device` to "cpu".'
+        )
 
     def _variants(self, network: Any, height: int, width: int, compiled: bool) -> Iterator[Variant]:
         half = self.precision == "auto"

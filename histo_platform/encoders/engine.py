@@ -104,8 +104,8 @@ class Engine:
         return embeddings
 
 
-def single_core_threads(count: int) -> ThreadPoolExecutor:
-    """Threads in each of which torch uses one core, leaving the caller's own setting as it was."""
+def single_core_threads(count: int, device: str = "cpu") -> ThreadPoolExecutor:
+    """Threads in each of which torch uses one core and `device`. The caller's settings stay."""
     callers_threads = torch.get_num_threads()
     all_started = threading.Barrier(count)
 
@@ -113,8 +113,13 @@ def single_core_threads(count: int) -> ThreadPoolExecutor:
         torch.get_num_threads()  # A thread takes the process's default on its first call.
         torch.set_num_threads(1)
         all_started.wait()
+        # A new thread would otherwise use GPU 0. After the barrier, since it may raise.
+        if device.startswith("cuda"):
+            torch.cuda.set_device(device)
 
     pool = ThreadPoolExecutor(count, thread_name_prefix="encoder")
-    list(pool.map(keep_to_one_core, range(count)))
-    torch.set_num_threads(callers_threads)
+    try:
+        list(pool.map(keep_to_one_core, range(count)))
+    finally:
+        torch.set_num_threads(callers_threads)
     return pool

@@ -1,6 +1,7 @@
 """Ways of running a network on a CUDA or Apple GPU, fastest first."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,9 @@ from histo_platform.encoders.engine import (
     scale_batch,
 )
 from histo_platform.encoders.folded_xcit import FoldedXcit, Recipe, can_fold
-from histo_platform.encoders.probe import Variant
+from histo_platform.encoders.probe import Variant, summarize_error
+
+log = logging.getLogger(__name__)
 
 CUDA_BATCH_SIZE = 512
 APPLE_BATCH_SIZE = 32
@@ -65,8 +68,7 @@ def cuda_variants(
     def plain(dtype: torch.dtype) -> Model:
         return from_pixels(on_device(network, device, dtype), dtype)
 
-    # Before Volta, half precision is no faster.
-    if half and torch.cuda.get_device_capability(device) >= (7, 0):
+    if half and _is_faster_in_half(device):
         if compiled and can_fold(network):
             yield variant("float16, compiled, fused kernels", lambda: _compile(in_half(True)))
         if compiled:
@@ -90,6 +92,15 @@ def apple_variants(network: Any, height: int, width: int, half: bool) -> Iterato
 
 def on_device(network: Any, device: str, dtype: torch.dtype) -> Any:
     return copy.deepcopy(network).to(device, dtype, memory_format=torch.channels_last)
+
+
+def _is_faster_in_half(device: str) -> bool:
+    """True from Volta on."""
+    try:
+        return torch.cuda.get_device_capability(device) >= (7, 0)
+    except Exception as error:  # Asking starts the driver, which fails in its own ways.
+        log.warning("Not using float16: %s does not answer (%s)", device, summarize_error(error))
+        return False
 
 
 def _compile(network: Any) -> Model:

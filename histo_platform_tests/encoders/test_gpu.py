@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import MagicMock
 
@@ -14,8 +15,9 @@ import torch
 
 from histo_platform.encoders import cuda_ring, gpu, load_encoder
 from histo_platform.encoders.cuda_ring import InPieces, Ring
-from histo_platform.encoders.engine import Tiles
+from histo_platform.encoders.engine import Tiles, single_core_threads
 from histo_platform.encoders.probe import cosines
+from histo_platform.errors import EncoderError
 from histo_platform_tests.encoders.conftest import SMALL_XCIT, plain_embeddings, tiles_of
 from histo_platform_tests.tiny_encoder import NAME
 
@@ -25,7 +27,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 @pytest.fixture
 def stand_in_cuda(monkeypatch):
     """CUDA's calls do nothing, and a graph's replay recomputes into its captured output."""
-    for name in ("Stream", "Event", "synchronize", "empty_cache"):
+    for name in ("Stream", "Event", "synchronize", "empty_cache", "set_device"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     for name in ("stream", "device", "graph"):
         monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
@@ -118,6 +120,46 @@ def test_an_old_gpu_runs_in_float32(stand_in_cuda, weights_of, monkeypatch):
     network = load_encoder(NAME, weights_of(), device="cpu").network
     variants = gpu.cuda_variants(network, "cpu", 160, 160, half=True, compiled=True)
     assert [variant.description for variant in variants] == ["float32"]
+
+
+def test_a_gpu_that_does_not_answer_is_still_tried_in_float32(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", MagicMock(side_effect=OSError("busy")))
+    variants = gpu.cuda_variants(None, "cuda:0", 64, 64, half=True, compiled=False)
+    assert [variant.description for variant in variants] == ["float32"]
+    assert "busy" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause"),
+    [("set_device", "does not start.*no driver"), ("empty_cache", "every form")],
+)
+def test_an_unusable_gpu_stops_the_run(broken, cause, stand_in_cuda, weights_of, monkeypatch):
+    monkeypatch.setattr(torch.cuda, broken, MagicMock(side_effect=RuntimeError("no driver")))
+    encoder = load_encoder(NAME, weights_of(), device="cpu")
+    encoder.device = "cuda:1"
+    with pytest.raises(EncoderError, match=rf"cuda:1.*{cause}.*\[compute\] device"):
+        encoder.engine(64, 64)
+
+
+def test_the_probe_passes_a_ring_through_every_slot(stand_in_cuda, weights_of, monkeypatch):
+    monkeypatch.setattr(
+        "histo_platform.encoders.encoder.cuda_variants",
+        lambda network, _, *rest: gpu.cuda_variants(network, "cpu", *rest),
+    )
+    encoder = load_encoder(NAME, weights_of(), device="cpu")
+    encoder.device = "cuda:1"
+    engine = encoder.engine(32, 32)
+    assert engine.description == "float16, CUDA graph"
+    assert all(engine.forward._free.get().pixels.any() for _ in range(cuda_ring.SLOTS))
+
+
+def test_each_thread_is_set_to_its_own_gpu(monkeypatch):
+    current = {}
+    monkeypatch.setattr(
+        torch.cuda, "set_device", lambda device: current.update({threading.get_ident(): device})
+    )
+    single_core_threads(4, "cuda:1").shutdown()
+    assert list(current.values()) == ["cuda:1"] * 4 and threading.get_ident() not in current
 
 
 def test_the_kernels_match_torch_in_tritons_interpreter():
