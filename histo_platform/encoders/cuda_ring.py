@@ -1,5 +1,6 @@
 """Feeding a GPU: while one batch is computed, the next ones are packed and uploaded."""
 
+import gc
 import logging
 import threading
 from dataclasses import dataclass
@@ -14,6 +15,22 @@ from histo_platform.encoders.engine import Batch, Model, pack
 log = logging.getLogger(__name__)
 
 SLOTS = 4
+# cuBLAS, cuDNN and the driver allocate outside torch, and raise plain RuntimeErrors.
+_NO_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Earlier errors count too: ending a capture that failed can raise one of its own."""
+    return error is not None and (
+        isinstance(error, torch.OutOfMemoryError)
+        or any(words in str(error) for words in _NO_MEMORY)
+        or is_out_of_memory(error.__context__)
+    )
+
+
+def release_memory() -> None:
+    gc.collect()  # Cycles hold on to tensors, and a worker turns collection off while it loads.
+    torch.cuda.empty_cache()
 
 
 class InPieces:
@@ -27,11 +44,13 @@ class InPieces:
             pieces = zip(pixels.split(self.piece_size), affine.split(self.piece_size), strict=True)
             try:
                 return torch.cat([self._model(*piece).float() for piece in pieces])
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 if self.piece_size == 1 or torch.cuda.is_current_stream_capturing():
                     raise
             # Out here, because the exception holds on to the failed attempt's tensors.
-            torch.cuda.empty_cache()
+            release_memory()
             self.piece_size //= 2
             log.warning("The GPU ran out of memory; going on with %d at a time", self.piece_size)
 

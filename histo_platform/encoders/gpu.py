@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from histo_platform.encoders.cuda_ring import Ring
+from histo_platform.encoders.cuda_ring import Ring, is_out_of_memory, release_memory
 from histo_platform.encoders.engine import (
     Forward,
     Model,
@@ -48,10 +48,18 @@ def cuda_variants(
 ) -> Iterator[Variant]:
     def variant(description: str, make: Callable[[], Model], graph: bool = True) -> Variant:
         def build() -> tuple[Forward, int]:
-            torch.cuda.empty_cache()  # Of any variant that failed.
+            release_memory()  # Of any variant that failed.
             model = make()
             size = fitting_batch_size(torch.cuda.mem_get_info(device)[0], height, width)
-            return Ring(model, device, (size, height, width), graph), size
+            while True:
+                try:
+                    return Ring(model, device, (size, height, width), graph), size
+                except RuntimeError as error:
+                    if size == 1 or not is_out_of_memory(error):
+                        raise
+                release_memory()  # Out here, where the exception has let go of the failed ring.
+                size //= 2
+                log.warning("The GPU ran out of memory; trying batches of %d", size)
 
         return Variant(description, build)
 

@@ -1,11 +1,13 @@
 """Without a GPU, these check the Python around CUDA's streams, which are stood in for."""
 
 import contextlib
+import gc
 import logging
 import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import MagicMock
 
@@ -66,18 +68,56 @@ def test_threads_sharing_the_ring_each_get_their_own_tiles_back(graph, stand_in_
             assert found.tolist() == [[level**2] * 3] * (1 + level % 4)
 
 
-def test_running_out_of_memory_halves_the_pieces(stand_in_cuda, caplog):
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(torch.OutOfMemoryError, ""), (RuntimeError, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+)
+def test_running_out_of_memory_halves_the_pieces(kind, message, stand_in_cuda, caplog):
     def cramped(pixels, affine, room=3):
         if len(pixels) > room:
-            raise torch.OutOfMemoryError
+            raise kind(message)
         return brightness(pixels, affine)
 
     pixels, affine = torch.from_numpy(tiles_of(8, 32)), torch.ones(8, 2, 3)
     model = InPieces(cramped, 8)
     assert torch.equal(model(pixels, affine), brightness(pixels, affine))
     assert model.piece_size == 2 and "ran out of memory" in caplog.text
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(kind):
         InPieces(lambda *given: cramped(*given, room=0), 8)(pixels, affine)
+
+
+def test_other_errors_are_not_taken_for_a_lack_of_memory(stand_in_cuda):
+    model = InPieces(MagicMock(side_effect=RuntimeError("an illegal memory access")), 8)
+    with pytest.raises(RuntimeError, match="illegal"):
+        model(torch.ones(8), torch.ones(8))
+    assert model.piece_size == 8
+
+
+def test_running_out_of_memory_in_capture_frees_it_and_halves_the_batch(
+    stand_in_cuda, weights_of, monkeypatch
+):
+    held = weakref.WeakSet()
+
+    def cramped(model, device, shape, graph):
+        assert not held
+        if shape[0] > 4:
+            cycle = MagicMock()
+            cycle.itself = cycle
+            held.add(cycle)
+            try:
+                raise torch.OutOfMemoryError
+            finally:
+                raise RuntimeError("operation failed due to a previous error during capture")
+        return "ring"
+
+    monkeypatch.setattr(gpu, "Ring", cramped)
+    network = load_encoder(NAME, weights_of(), device="cpu").network
+    variant = next(gpu.cuda_variants(network, "cpu", 32, 32, half=True, compiled=False))
+    gc.disable()
+    try:
+        assert variant.build() == ("ring", 4)
+    finally:
+        gc.enable()
 
 
 def test_the_batch_size_follows_free_memory_and_tile_size():
