@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from histo_platform.cli.options import format_option, say_waiting, study_option
+from histo_platform.cli.options import format_option, say, say_waiting, study_option
 from histo_platform.cli.rows import print_rows, printable
 from histo_platform.errors import LabelConflict
 
@@ -141,10 +141,15 @@ def refit(study: Study) -> None:
     """Fit the clusters anew. This renumbers them; earlier labels become suggestions."""
     from histo_platform.cli.updating import update_study
     from histo_platform.pipeline.cluster_model import request_refit
+    from histo_platform.pipeline.plan import make_plan
+    from histo_platform.store.models import read_state
 
     with study.writing(say_waiting):
-        request_refit(study)
+        request_refit(make_plan(study))
         status = update_study(study)
+        if read_state(study).refit_for:
+            say("The clusters could not be refitted yet. They will be, if the settings stay so.")
+            status = 1
     sys.exit(status)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import dagster as dg
 
-from histo_platform.defs.metadata import evaluation, materialization, plain, review_link
+from histo_platform.defs.metadata import evaluation, materialization, review_link
 from histo_platform.defs.partitions import by_cohort, chosen_partitions
 from histo_platform.defs.scope import Scope
 from histo_platform.pipeline.cluster_model import ModelUpdate
@@ -26,7 +26,6 @@ def _every(asset: str) -> dg.AssetDep:
 _CLUSTERS = dg.AssetSpec(
     "clusters",
     deps=["embeddings"],
-    group_name="by_study",
     skippable=True,
     description="The study's one mini-batch k-means model. It is refitted when its cohorts have "
     "grown by half, unless it is frozen.",
@@ -90,12 +89,7 @@ with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
     name="analyse",
     specs=[
         _CLUSTERS,
-        *(
-            spec.replace_attributes(
-                skippable=True, partitions_def=by_cohort, group_name="by_cohort"
-            )
-            for spec in _SPECS
-        ),
+        *(spec.replace_attributes(skippable=True, partitions_def=by_cohort) for spec in _SPECS),
     ],
     check_specs=[NEAR, TISSUE, COMPLETE],
     backfill_policy=dg.BackfillPolicy.single_run(),
@@ -114,7 +108,7 @@ def cohort_assets(context: dg.AssetExecutionContext, scope: dg.ResourceParam[Sco
             yield from _events(context, scope, analysis, cohort)
             faults |= {f"{step} of {name}": fault for step, fault in cohort.faults.items()}
     if faults:
-        raise dg.Failure(plain(" ".join(faults.values())), metadata=faults, allow_retries=False)
+        raise dg.Failure("\n".join(faults.values()), metadata=faults, allow_retries=False)
 
 
 def _clusters_event(

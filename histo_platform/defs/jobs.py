@@ -2,15 +2,18 @@
 
 import dagster as dg
 
+from histo_platform.defs.cohorts import cohort_assets
+from histo_platform.defs.slides import slide_assets
+
 embed_slides = dg.define_asset_job(
     "embed_slides",
-    selection=dg.AssetSelection.groups("by_slide"),
+    selection=[slide_assets],
     description="Tile and embed a batch of slides.",
 )
 
 analyse_cohorts = dg.define_asset_job(
     "analyse_cohorts",
-    selection=dg.AssetSelection.groups("by_study", "by_cohort"),
+    selection=[cohort_assets],
     description="Update the clusters and every stale cohort, then publish the tables.",
     # Ahead of queued batches, so that a finished cohort does not wait for another's slides.
     run_tags={"dagster/priority": "1"},

@@ -7,7 +7,7 @@ from typing import Any
 
 import dagster as dg
 
-from histo_platform.defs.metadata import evaluation, materialization, plain, review_link, thumbnail
+from histo_platform.defs.metadata import evaluation, materialization, review_link, thumbnail
 from histo_platform.defs.partitions import (
     SLIDES_PER_RUN,
     by_slide,
@@ -61,7 +61,6 @@ class SlideChoice(dg.Config):
         for name, description in _DESCRIPTIONS.items()
     ],
     check_specs=[READABLE, QUALITY],
-    group_name="by_slide",
     partitions_def=by_slide,
     backfill_policy=dg.BackfillPolicy.multi_run(SLIDES_PER_RUN),
     can_subset=True,
@@ -81,7 +80,7 @@ def slide_assets(  # type: ignore[no-untyped-def]  # Dagster would read a type a
             context.log.warning(f"{slide.file} is changing or is gone, and is left for later.")
     if failed:
         raise dg.Failure(
-            plain(f"{len(failed)} failed; the other slides are done. " + " ".join(failed.values())),
+            "\n".join([f"{len(failed)} failed; the other slides are done.", *failed.values()]),
             metadata=failed,
             allow_retries=False,
         )

@@ -87,7 +87,7 @@ def _analyse_cohort(
         _attempt(
             cohort, "survival_models", lambda: cohort_steps.survival_step(study, cohort, review)
         )
-        if plan.pending and "survival_models" not in cohort.steps:
+        if plan.awaited and "survival_models" not in cohort.steps:
             cohort.notes.append("Survival models wait until every slide is embedded.")
     elif not plan.clinical_hash:
         last = "cluster fractions" + " and purity" * ("purity" in cohort.steps)
@@ -110,7 +110,7 @@ def _validate_and_report(
         _attempt(
             cohort,
             "validation",
-            lambda: cohort_steps.validation_step(study, cohort, source, review),
+            lambda: cohort_steps.validation_step(study, cohort, source, model, review),
         )
     _attempt(cohort, "reports", lambda: cohort_steps.report_step(study, cohort, model, review))
 

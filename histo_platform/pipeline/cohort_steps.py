@@ -93,13 +93,13 @@ def survival_step(study: Study, cohort: CohortState, review: Review) -> Stored |
         settings.model_dump(),
         review.exploratory,
     ]
-    if cohort.plan.pending:
+    if cohort.plan.awaited:
         return find_stored(study, inputs)
     return stored_or_computed(study, inputs, compute)
 
 
 def validation_step(
-    study: Study, cohort: CohortState, source: CohortState, review: Review
+    study: Study, cohort: CohortState, source: CohortState, model: ClusterModel, review: Review
 ) -> Stored | None:
     """Both cohorts' fractions come from the model in use, so their clusters are the same."""
     theirs = {entry.slide.content_hash for entry in usable(source.roster)}
@@ -109,11 +109,16 @@ def validation_step(
             f"cohorts hold the slides {some_of(shared)}. Remove them from one."
         )
     fitted = source.steps.get("survival_models")
-    if not fitted or cohort.plan.pending:
+    if not fitted or cohort.plan.awaited:
         cohort.notes.append(f"External validation waits for {source.name}'s survival models.")
         return None
     fractions, patients = _fractions_in_use(study, cohort), cohort.steps["patients"]
     settings = study.settings.survival
+
+    caveats = [
+        f"The validation is not wholly external: {cohort.name}'s tiles, though not its outcomes, "
+        "were among those that the clusters were fitted on."
+    ] * (cohort.name in model.fit_on)
 
     def compute(_: Path) -> Computed:
         scored = outcomes.validate_outcomes(
@@ -125,9 +130,9 @@ def validation_step(
             settings,
             exploratory=review.exploratory,
         )
-        return Computed(scored.tables, {"notes": scored.notes})
+        return Computed(scored.tables, {"notes": scored.notes + caveats})
 
-    inputs = ["validation", _VERSION, fitted.id, fractions.id, patients.id]
+    inputs = ["validation", _VERSION, fitted.id, fractions.id, patients.id, caveats]
     return stored_or_computed(study, inputs, compute)
 
 
@@ -170,7 +175,7 @@ def report_step(study: Study, cohort: CohortState, model: ClusterModel, review: 
             (folder / f"{name}.png").write_bytes(png)
         return Computed(facts={"sentences": report.sentences, "figures": list(report.figures)})
 
-    inputs = ["report", _VERSION, [source.id for source in sources], synthetic]
+    inputs = ["report", _VERSION, [source.id for source in sources], synthetic, cohort.plan.held]
     stored = stored_or_computed(study, inputs, compute)
     pages = stored.folder / REPORT_FOLDER
     files = (file for file in sorted(pages.rglob("*")) if file.is_file())

@@ -81,6 +81,13 @@ def pair_imports(
     paired = {file: record for file, record in records.items() if not record.imported}
     imports = {f.removesuffix(IMPORTED): record for f, record in records.items() if record.imported}
     slides = slides_of_imports(list(imports), found) if imports else {}
+    if alone := [name for name in imports if name not in slides]:
+        # An import also stands for a slide that is out of sight, which would else count twice.
+        present = {slide.file for slide in found}
+        away = [
+            SlideFile(r.file, r.stem, (), 0, 0) for r in paired.values() if r.file not in present
+        ]
+        slides |= slides_of_imports(alone, away)
     recipe_id = import_recipe(space).id
     for name, record in imports.items():
         if name not in slides or record.recipe_id == recipe_id:

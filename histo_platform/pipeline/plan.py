@@ -18,13 +18,14 @@ from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
 from histo_platform.pipeline.recipe import embedding_space, recipes_for
 from histo_platform.pipeline.review import Review, play
 from histo_platform.pipeline.slide_sheet import SlideSheet, Stated, read_slide_sheet
+from histo_platform.pipeline.vanished import OUT_OF_SIGHT, Vanished, find_vanished, stamps_of
 from histo_platform.slides.formats import SlideFile, find_slides
 from histo_platform.store.files import digest, hash_files
 from histo_platform.store.label_log import Edit, read_edits
 from histo_platform.store.models import ModelState, read_model, read_state
 from histo_platform.store.records import SlideRecord, read_records
 from histo_platform.store.regions import read_region_sets
-from histo_platform.store.snapshots import has_edits_to_carry, published_summary
+from histo_platform.store.snapshots import has_edits_to_carry, last_summary, published_summary
 from histo_platform.store.study import Study
 from histo_platform.tma.sheet_files import layout_files
 
@@ -37,16 +38,27 @@ ANALYSIS_VERSION = (1, histo_platform.__version__)
 class CohortPlan:
     name: str
     slides: list[PlannedSlide]
-    removed: list[str] = field(default_factory=list)
-    """Slides whose files are gone, and whose records are to go too."""
-    held: int = 0
-    """Slides whose files are gone, but which stay until the user confirms it."""
+    vanished: Vanished
     notes: list[str] = field(default_factory=list)
     clinical_hash: str | None = None
     annotations: dict[str, list[Path]] = field(default_factory=dict)
     """By slide file."""
     inputs_id: str = ""
     """Changes whenever this cohort's tables may."""
+
+    @property
+    def removed(self) -> list[str]:
+        """Slides whose records are to go."""
+        return [record.slide_id for record in self.vanished.removed]
+
+    @property
+    def held(self) -> int:
+        return len(self.vanished.held)
+
+    @property
+    def awaited(self) -> int:
+        """Slides that belong in its results, but are not embedded under these settings yet."""
+        return len(self.pending) + sum(slide.refusal == OUT_OF_SIGHT for slide in self.slides)
 
     @property
     def pending(self) -> list[PlannedSlide]:
@@ -58,7 +70,7 @@ class CohortPlan:
             return None
         return (
             f"Over half of its slides ({self.held:,}) have vanished, as they would on an "
-            "unmounted share, so they stay in the tables. If you removed them, run "
+            "unmounted share, so nothing is removed. If you removed them, run "
             f"`histo run --confirm-removal {shlex.quote(self.name)}`."
         )
 
@@ -143,17 +155,12 @@ def make_plan(study: Study, confirmed_removals: tuple[str, ...] = ()) -> Plan:
         )
     for name in names:
         records[name] = pair_imports(records[name], found[name], space)
-    # A file that turns up under a new name with the same size and time was moved, not lost.
-    arrived = {
-        (file.size, file.mtime_ns)
-        for name in names
-        for file in found[name]
-        if file.file not in records[name]
-    }
-    cohorts = [
-        _plan_cohort(study, space, name, found[name], records[name], arrived, confirmed_removals)
-        for name in names
-    ]
+    stamps, shown = stamps_of(found.values()), (last_summary(study) or {}).get("cohorts", {})
+    cohorts = []
+    for name in names:
+        present, size = {file.file for file in found[name]}, shown.get(name, {}).get("out_of")
+        vanished = find_vanished(records[name], present, stamps, size, name in confirmed_removals)
+        cohorts.append(_plan_cohort(study, space, name, found[name], records[name], vanished))
     return Plan(study, space, cohorts, read_state(study), stored, read_edits(study))
 
 
@@ -175,9 +182,20 @@ def _check_cohort_names(study: Study, names: list[str], confirmed: tuple[str, ..
 
 def _list_slides(study: Study, cohort: str) -> list[SlideFile]:
     try:
-        return find_slides(study.slides_folder(cohort), study.settings.cohort(cohort).tile_folders)
+        found = find_slides(study.slides_folder(cohort), study.settings.cohort(cohort).tile_folders)
     except OSError:
         return []
+    return [slide if slide.file.isascii() else _refuse_unless_text(slide) for slide in found]
+
+
+def _refuse_unless_text(slide: SlideFile) -> SlideFile:
+    """A name in an old encoding, as on some shares, cannot be put in a table."""
+    file, stem = (
+        os.fsencode(name).decode(errors="backslashreplace") for name in (slide.file, slide.stem)
+    )
+    if file == slide.file:
+        return slide
+    return replace(slide, file=file, stem=stem, unsupported="Its name is not UTF-8. Rename it.")
 
 
 def _plan_cohort(
@@ -186,24 +204,17 @@ def _plan_cohort(
     name: str,
     found: list[SlideFile],
     records: dict[str, SlideRecord],
-    arrived: set[tuple[int, int]],
-    confirmed_removals: tuple[str, ...],
+    vanished: Vanished,
 ) -> CohortPlan:
     files: dict[str, SlideFile | None] = {file.file: file for file in found}
-    scanned = [record for record in records.values() if not record.imported]
-    gone = [record for record in scanned if record.file not in files]
-    lost = [record for record in gone if (record.size, record.mtime_ns) not in arrived]
-    # An unmounted share looks just like an emptied folder.
-    held = lost if 2 * len(lost) > len(scanned) and name not in confirmed_removals else []
-    for record in [*held, *(record for record in records.values() if record.imported)]:
+    for record in [*vanished.held, *(record for record in records.values() if record.imported)]:
         files.setdefault(record.file, None)
     slides, notes = _plan_slides(study, space, name, files, records)
     if not found and not os.access(study.slides_folder(name), os.R_OK):
         notes.append(f"The folder {study.slides_folder(name)} is missing or cannot be read.")
-    removed = [record.slide_id for record in gone if record.file not in files]
     annotations = annotation_files(study.cohort_folder(name), [(s.file, s.stem) for s in slides])
     clinical_hash = _clinical_hash(study, name)
-    cohort = CohortPlan(name, slides, removed, len(held), notes, clinical_hash, annotations)
+    cohort = CohortPlan(name, slides, vanished, notes, clinical_hash, annotations)
     return replace(cohort, inputs_id=_inputs_id(study, cohort))
 
 
@@ -236,6 +247,9 @@ def _plan_slides(
                     f"patient_pattern = '{settings.patient_pattern}' finds no patient in its "
                     "path. Rename the file, mend the pattern, or give its patient in slides.csv."
                 )
+        if not found and record and not record.imported and record.result:
+            fits = record.recipe_id in [recipe.id for recipe in fitting]
+            refusal = refusal or (None if fits else OUT_OF_SIGHT)
         slides.append(
             PlannedSlide(
                 slide_id=slide_id(cohort, file),

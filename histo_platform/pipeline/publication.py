@@ -135,6 +135,7 @@ def _summary(cohort: CohortState, model: ClusterModel | None) -> Row:
     return {
         "inputs_id": cohort.plan.inputs_id,
         "clinical_hash": cohort.plan.clinical_hash,
+        "out_of": cohort.plan.vanished.out_of,
         "had_pending": bool(cohort.plan.pending),
         "slides": Counter(entry.status for entry in cohort.roster),
         "tiles": sum(entry.result.n_tiles for entry in usable(cohort.roster)),

@@ -77,7 +77,12 @@ def _patients_by_stem(slides: list[PlannedSlide]) -> dict[str, str]:
     patients = {}
     for stem, group in sharing.items():
         folders = [PurePosixPath(slide.file).parent for slide in group] if group[1:] else []
-        apart = len(set(folders)) > 1 and len(set(map(_content, group))) > 1
+        # A stray thumbnail, which fails or is empty, must not rename its slide's patient.
+        tiled = [
+            index for index, slide in enumerate(group) if slide.result and slide.result.n_tiles
+        ]
+        scans = {_content(group[index]) for index in tiled}
+        apart = len(scans) > 1 and len({folders[index] for index in tiled}) > 1
         for index, slide in enumerate(group):
             patients[slide.file] = str(folders[index] / stem) if apart else stem
     return patients

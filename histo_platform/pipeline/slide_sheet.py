@@ -83,13 +83,13 @@ def _scale(cell: str, decimal: str | None, where: str) -> float | None:
 
 
 def spellings_of(files: Sequence[str]) -> list[dict[str, list[str]]]:
-    """Files by path, by name, and by either without its ending; then the same in any case."""
+    """Files by path, by name, and by either without its ending; then each more loosely."""
     kinds: list[dict[str, list[str]]] = [defaultdict(list) for _ in range(8)]
     for file in files:
         path = unicodedata.normalize("NFC", file)
         name = path.rpartition("/")[2]
         exact = [path, name, path.rpartition(".")[0], name.rpartition(".")[0]]
-        for kind, spelling in zip(kinds, [*exact, *map(str.casefold, exact)], strict=True):
+        for kind, spelling in zip(kinds, [*exact, *map(_loosely, exact)], strict=True):
             kind[spelling].append(file)
     return kinds
 
@@ -99,8 +99,12 @@ def matching_files(written: str, spellings: list[dict[str, list[str]]]) -> list[
     # People also paste the path from the cohort's folder, or the whole of it.
     for tail in filter(None, (path, f"/{path}".rpartition("/slides/")[2])):
         for index, kind in enumerate(spellings):
-            if found := kind.get(tail if index < 4 else tail.casefold()):
+            if found := kind.get(tail if index < 4 else _loosely(tail)):
                 return found
     # An import whose slide is not there has no ending, though the sheet may give it one.
     bare = path.rpartition(".")[0]
     return spellings[0].get(bare) or spellings[1].get(bare.rpartition("/")[2]) or []
+
+
+def _loosely(name: str) -> str:
+    return " ".join(name.casefold().split())

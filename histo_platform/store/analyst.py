@@ -48,7 +48,7 @@ def fingerprints(connection: duckdb.DuckDBPyConnection, database: str) -> Finger
     for made in _made_in(connection, database):
         prints[made.key] = made.sql
         if made.kind == "TABLE":
-            query = f"SELECT count(*), sum(hash(t)) FROM {made.at(database)} AS t"
+            query = f"SELECT count(*), sum(hash(*COLUMNS(*))) FROM {made.at(database)}"
             columns = connection.execute(f"DESCRIBE {made.at(database)}").fetchall()
             prints[made.key] = str([[c[:2] for c in columns], connection.execute(query).fetchall()])
     return prints
@@ -56,24 +56,24 @@ def fingerprints(connection: duckdb.DuckDBPyConnection, database: str) -> Finger
 
 def carry_over(
     connection: duckdb.DuckDBPyConnection, target: str, source: Path, known: Fingerprints
-) -> tuple[Fingerprints, bool]:
+) -> tuple[Fingerprints, list[str]]:
     """Copy what differs from `known`. Where both sides changed, both versions are kept.
 
-    Returns what has now been seen of the source, and whether all of it could be copied.
+    Returns what has now been seen of the source, and the names of what could not be copied.
     """
     connection.execute(f"ATTACH {literal(source)} AS earlier (READ_ONLY)")
     try:
         theirs, ours = fingerprints(connection, "earlier"), fingerprints(connection, target)
-        whole = True
+        left = []
         for made in _made_in(connection, "earlier"):
             if theirs[made.key] in (known.get(made.key), ours.get(made.key)):
                 continue
             try:
                 _copy(connection, target, made, ours, ours.get(made.key) == known.get(made.key))
             except duckdb.Error:
-                whole = False
+                left.append(made.name)
                 theirs[made.key] = known.get(made.key, "")
-        return theirs, whole
+        return theirs, left
     finally:
         connection.execute("DETACH earlier")
 

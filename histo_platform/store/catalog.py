@@ -1,6 +1,7 @@
 """Filling a DuckDB file with the study's tables: native when small, views over Parquet when big."""
 
 import glob
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ class Contents:
 
 def fill_catalog(catalog: duckdb.DuckDBPyConnection, storage: Path, contents: Contents) -> None:
     """Replace the product's tables, and leave whatever else the file holds."""
+    _move_namesakes_aside(catalog)
     catalog.begin()
     for table in sorted(TABLES.values(), key=lambda table: table.name in _VIEWS):
         files = contents.files.get(table.name, [])
@@ -62,6 +64,21 @@ def quoted(name: str) -> str:
 
 def literal(text: str | Path) -> str:
     return "'" + str(text).replace("'", "''") + "'"
+
+
+def _move_namesakes_aside(catalog: duckdb.DuckDBPyConnection) -> None:
+    """An analyst's table may bear the name of one of ours, but not its comment."""
+    found = catalog.execute(
+        "SELECT lower(table_name), table_type, table_comment FROM information_schema.tables "
+        "WHERE table_catalog = current_database() AND table_schema = 'main'"
+    ).fetchall()
+    taken = {name for name, _, _ in found}
+    for name, kind, comment in found:
+        if name in TABLES and comment is None:
+            free = next(f"{name}_{n}" for n in itertools.count(2) if f"{name}_{n}" not in taken)
+            catalog.execute(
+                f"ALTER {'VIEW' if kind == 'VIEW' else 'TABLE'} {name} RENAME TO {free}"
+            )
 
 
 def _insert(

@@ -37,7 +37,8 @@ class ModelState:
     """Cohorts present at the first fit: the default for `fit_on`."""
     in_use: str | None = None
     frozen: bool = False
-    refit_requested: bool = False
+    refit_for: str | None = None
+    """The settings that a refit was asked for; it lapses when they change."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,20 @@ def read_model(study: Study, model_id: str | None) -> ClusterModel | None:
     return ClusterModel(**fields) if fields else None
 
 
-def write_model(study: Study, model: ClusterModel, centroids: np.ndarray) -> None:
+def write_model(
+    study: Study, model: ClusterModel, centroids: np.ndarray, tiles_by_result: dict[str, int]
+) -> None:
     import numpy as np
 
     with new_folder(_folder(study) / model.model_id) as unfinished:
         np.save(unfinished / "centroids.npy", centroids)
+        write_json(unfinished / "fitted.json", tiles_by_result)
         write_json(unfinished / "model.json", asdict(model))
+
+
+def read_fitted(study: Study, model_id: str) -> dict[str, int]:
+    """The tile count of each result that the model was fitted on."""
+    return dict(read_json(_folder(study) / model_id / "fitted.json"))
 
 
 def read_coverage(study: Study, model_id: str) -> Coverage | None:

@@ -1,5 +1,6 @@
 """Building the next snapshot and pointing `histo.duckdb` at it, whoever has the last one open."""
 
+import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from histo_platform.store.files import (
 from histo_platform.store.snapshots import Snapshot, is_open, snapshots
 from histo_platform.store.study import Study
 
+logger = logging.getLogger(__name__)
+
 # A client that has just followed the link must still find its file.
 _ALWAYS_KEPT = 3
 _DATABASE = "histo"
@@ -29,6 +32,7 @@ def publish(study: Study, contents: Contents, summary: dict[str, Any], uses: Seq
     """The caller holds the writer's lock. `uses` lists the stored folders that the tables read."""
     _adopt_plain_file(study)
     earlier = snapshots(study)
+    _adopt_stray_log(study, earlier)
     latest = _after(study, earlier)
     seen: dict[Snapshot, dict[str, Any]] = {}
     with new_folder(latest.folder) as unfinished, duckdb.connect() as connection:
@@ -62,7 +66,7 @@ def publish(study: Study, contents: Contents, summary: dict[str, Any], uses: Seq
 
 def prune_snapshots(study: Study, keep: int) -> None:
     for old in snapshots(study)[:-keep]:
-        if not old.is_edited() and not is_open(old):
+        if not (old.is_edited() or read_json(old.seen_file).get("left") or is_open(old)):
             remove_folder(old.folder)
 
 
@@ -96,10 +100,12 @@ def _carry_over(
 ) -> dict[Snapshot, dict[str, Any]]:
     stamp = old.stamp()
     try:
-        made, whole = carry_over(connection, _DATABASE, old.file, read_json(old.seen_file)["made"])
+        made, left = carry_over(connection, _DATABASE, old.file, read_json(old.seen_file)["made"])
     except (duckdb.IOException, duckdb.BinderException):
         return {}  # Still held by its client; it stays until a later publish can read it.
-    return {old: {"stamp": stamp if whole else None, "made": made}}
+    if left:
+        logger.warning("Could not carry over %s, so %s is kept.", ", ".join(left), old.file)
+    return {old: {"stamp": stamp, "made": made, "left": left}}
 
 
 def _adopt_plain_file(study: Study) -> None:
@@ -110,13 +116,19 @@ def _adopt_plain_file(study: Study) -> None:
     with new_folder(adopted.folder) as unfinished:
         draft = Snapshot(unfinished)
         os.link(study.catalog, draft.file)
-        if (log := Snapshot(study.root).log).exists():
-            shutil.copyfile(log, draft.log)
         draft.spare.parent.mkdir()
         shutil.copyfile(study.catalog, draft.spare)
         write_json(draft.seen_file, {"stamp": None, "made": {}})
     _link(study, adopted)
-    log.unlink(missing_ok=True)
+
+
+def _adopt_stray_log(study: Study, earlier: list[Snapshot]) -> None:
+    """DuckDB 1.x keeps its write-ahead log beside the link, and leaves it there when killed."""
+    stray = Snapshot(study.root).log
+    if not (stray.exists() and earlier) or earlier[-1].log.exists():
+        return
+    if not any(is_open(snapshot, writers_only=True) for snapshot in earlier):
+        stray.rename(earlier[-1].log)
 
 
 def _link(study: Study, snapshot: Snapshot) -> None:

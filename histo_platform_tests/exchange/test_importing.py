@@ -195,3 +195,13 @@ def test_a_cohorts_name_is_not_a_path(study, theirs):
     as_the_studys(theirs / "A.h5")
     assert take(study, theirs, cohort="../x").exit_code == 2
     assert not (study.root / "x").exists()
+
+
+def test_an_import_is_not_counted_beside_its_slide_when_the_share_is_away(done, theirs):
+    as_the_studys(theirs / "p000.h5")
+    take(done, theirs, "--replace")
+    counted = "SELECT patient_id, sum(n_tiles) FROM cluster_fractions GROUP BY 1 ORDER BY 1"
+    before = done.sql(counted)
+    done.slide("").rename(done.root / "unmounted")
+    done.update()
+    assert done.sql(counted) == before

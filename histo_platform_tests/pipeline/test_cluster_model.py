@@ -1,5 +1,7 @@
 """When the study's one model is fitted, kept and refitted."""
 
+import shutil
+
 import pytest
 
 from histo_platform.errors import SettingsError
@@ -116,3 +118,44 @@ def test_clusters_that_separate_cohorts_are_flagged(study):
         study.add_slide(f"{seed}.tiff", seed, "dark", nuclei=0.7)
     study.update()
     assert "of which cohort it came from" in study.cli("status").output
+
+
+def test_centroids_do_not_outlive_the_slides_that_they_were_fitted_on(done):
+    first = model_of(done)
+    done.add_slide("p000.tiff", 50)
+    done.update()
+    assert model_of(done) == first
+    done.add_slide("p001.tiff", 51)
+    done.update()
+    assert model_of(done) != first
+
+
+def test_a_renamed_cohort_is_still_the_one_that_the_clusters_are_fitted_on(done):
+    first = model_of(done)
+    done.add_slides(6, "b", first_seed=20)
+    (done.root / "cohorts/a").rename(done.root / "cohorts/renamed")
+    done.update()
+    assert model_of(done) == first
+    assert done.sql("SELECT DISTINCT cohort FROM slides ORDER BY 1") == [("b",), ("renamed",)]
+
+
+def test_a_cohort_that_is_set_to_validate_leaves_the_fit(done):
+    alone = model_of(done)
+    done.add_slides(1, "b", first_seed=20)
+    shutil.rmtree(done.open().storage / "models")
+    done.update()
+    assert model_of(done) != alone
+    done.set(**{"cohorts.b": {"validate_with": "a"}})
+    done.update()
+    assert model_of(done) == alone
+
+
+def test_a_refit_that_was_given_up_does_not_later_unfreeze_the_clusters(done):
+    first = model_of(done)
+    done.cli("clusters", "label", "0", "cancer")
+    done.set(clusters={"k": 500})
+    assert done.cli("clusters", "refit").exit_code == 1
+    done.set(clusters={"k": 4})
+    done.add_slides(4, first_seed=6)
+    done.update()
+    assert model_of(done) == first and done.one("SELECT count(label) FROM clusters") == 1

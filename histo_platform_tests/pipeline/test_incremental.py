@@ -176,3 +176,29 @@ def test_every_slide_can_be_traced_to_its_bytes_settings_weights_and_code(done):
         hashlib.sha256((done.root / "tiny.pth").read_bytes()).hexdigest(),
     )
     assert "+" in row[3]
+
+
+def test_slides_that_arrive_while_a_share_is_away_do_not_confirm_its_removal(done):
+    for file in EVERY_SLIDE[:4]:
+        done.slide(file).unlink()
+    for first_seed in (10, 20):
+        done.add_slides(3, first_seed=first_seed)
+        done.update()
+    assert len(done.statuses()) == 12
+
+
+def test_most_of_a_cohort_moved_to_another_is_counted_there_alone(done):
+    done.slide("", "b").mkdir(parents=True)
+    for file in EVERY_SLIDE[:4]:
+        done.slide(file).rename(done.slide(file, "b"))
+    done.update()
+    assert dict(done.sql("SELECT cohort, count(*) FROM slides GROUP BY 1")) == {"a": 2, "b": 4}
+
+
+def test_nothing_is_fitted_without_vanished_slides_that_new_settings_need(done):
+    for file in EVERY_SLIDE[:4]:
+        done.slide(file).unlink()
+    done.set(tiles={"overlap": 0.5})
+    done.update()
+    assert list(done.statuses().values()) == ["failed"] * 4 + ["ok"] * 2
+    assert done.sql("FROM cluster_fractions") == []

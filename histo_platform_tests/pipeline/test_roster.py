@@ -1,6 +1,8 @@
 """Whose each slide is, and which files count."""
 
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -115,3 +117,16 @@ def test_a_broken_sheet_credits_no_one_and_loses_no_embedding(done):
     sheet.unlink()
     assert done.update() == []
     assert set(done.statuses().values()) == {"ok"}
+
+
+def test_a_stray_file_of_the_same_stem_does_not_rename_a_patient(done):
+    done.add_slide("thumbnails/p000.tiff", 50, mpp=None)
+    done.update()
+    assert patients(done)["p000.tiff"] == "p000"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not allow such names")
+def test_a_name_that_is_not_text_fails_alone(done):
+    done.slide("p000.tiff").rename(done.slide(os.fsdecode(b"M\xfcller.tiff")))
+    done.update()
+    assert done.sql("SELECT file FROM slides WHERE status != 'ok'") == [("M\\xfcller.tiff",)]

@@ -16,7 +16,7 @@ def read(tmp_path, text, name="slides.csv"):
     [
         "file,patient_id,mpp\n2024/Åsa 1.svs,007,0.25\n",
         "\ufeffScans of 2024\n\nFile;Patient ID;MPP\r\n2024\\Åsa 1.svs;007;0,25\r\n;;\r\n",
-        "mpp\tfile\tpatient_id\n0.25\tåsa 1.SVS\t007\n",
+        "mpp\tfile\tpatient_id\n0.25\tåsa\u00a01.SVS\t007\n",
         "file,patient_id,mpp\nA\u030asa 1,007,.25\n",
         "file,patient_id,mpp\n/mnt/study/cohorts/a/slides/2024/Åsa 1.svs,007,0.25\n",
     ],

@@ -96,6 +96,14 @@ def test_what_an_analyst_made_is_in_the_next_snapshot(done, killed):
     assert (done.sql("FROM notes"), done.sql("FROM counted")) == ([(1, "mine")], [(7,)])
 
 
+def test_the_log_that_a_killed_older_client_left_beside_the_link_is_taken_in(done):
+    with client(done, killed=True) as ask:
+        ask("CREATE TABLE notes AS SELECT 'mine' AS text")
+    snapshots(done.open())[-1].log.rename(done.root / "histo.duckdb.wal")
+    publish_again(done)
+    assert done.one("FROM notes") == "mine" and not (done.root / "histo.duckdb.wal").exists()
+
+
 def test_what_an_analyst_makes_while_the_study_moves_on_arrives_when_they_let_go(done):
     with client(done) as ask:
         ask("CREATE TABLE early AS SELECT 1 AS n")
@@ -163,3 +171,32 @@ def test_a_study_of_a_newer_format_is_refused_untouched(done):
     for command in ("run", "status", "gc"):
         result = done.cli(command)
         assert result.exit_code == 2 and "format 99" in result.output and "Upgrade" in result.output
+
+
+def test_a_late_update_is_carried_over_whatever_the_columns_are_called(done):
+    with client(done) as ask:
+        ask("CREATE TABLE notes AS SELECT 1 AS t, 'before' AS text")
+    publish_again(done)
+    with client(done) as ask:
+        publish_again(done)
+        ask("UPDATE notes SET text = 'after'")
+    done.update()
+    assert done.sql("FROM notes") == [(1, "after")]
+
+
+def test_what_cannot_be_carried_over_keeps_its_snapshot_and_is_tried_once(done, tmp_path):
+    (source := tmp_path / "gone.csv").write_text("n\n1\n")
+    with client(done) as ask:
+        publish_again(done)
+        ask(f"CREATE VIEW mine AS FROM '{source}'")
+    source.unlink()
+    done.update()
+    done.cli("gc")
+    assert not done.plan().needs_publishing() and len(snapshots(done.open())) == 2
+
+
+def test_an_analysts_table_that_bears_one_of_our_names_is_moved_aside(done):
+    with client(done) as ask:
+        ask("DROP VIEW tile_labels; CREATE TABLE tile_labels AS SELECT 'mine'")
+    publish_again(done)
+    assert (done.sql("FROM tile_labels"), done.sql("FROM tile_labels_2")) == ([], [("mine",)])

@@ -87,6 +87,8 @@ def _serve_parent() -> None:
 if __name__ == "__main__":
     try:
         _serve_parent()
+    except EOFError:
+        pass  # The parent was killed before it had said anything.
     except Exception:
         traceback.print_exc()
     os._exit(1)  # Without waiting for reader threads, which may be stuck.
