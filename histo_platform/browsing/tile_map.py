@@ -44,7 +44,7 @@ def map_file(collection: Collection) -> Path:
 
 
 def make_map(collection: Collection) -> None:
-    """Takes about a minute, unless it is there already."""
+    """May take a minute, unless it is there already."""
     path = map_file(collection)
     if path.exists():
         return

@@ -118,7 +118,7 @@ def tile_map(by: str, out: Path | None, study: Study, style: str) -> None:
 
     collection = _published(study)
     if not map_file(collection).exists():
-        say("Laying out the map, which takes about a minute...")
+        say("Laying out the map, which may take a minute...")
         make_map(collection)
     points, review = read_map(collection), collection.read_review()
     groups = [point.group(by, review) for point in points]

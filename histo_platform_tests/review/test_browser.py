@@ -9,7 +9,7 @@ from histo_platform.browsing import tile_map
 from histo_platform.pipeline.labelling import label_cluster, read_review
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
-PATIENCE_MS = 120_000
+PATIENCE_MS = 60_000
 
 
 @pytest.fixture(scope="module")

@@ -106,7 +106,7 @@ def test_after_a_refit_old_labels_are_suggested_and_old_pages_refused(app, done)
     done.update()
     old = {"cluster": "0", "label": "Benign", "model_id": read_review(done.open()).model_id}
     done.set(clusters={"k": 3})
-    request_refit(done.open())
+    request_refit(done.plan())
     done.update()
     assert "Was Stroma (100%" in app.get("/clusters/0").text
     assert app.post("/edits/label", json=old).status_code == 409

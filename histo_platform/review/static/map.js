@@ -22,7 +22,7 @@ async function draw() {
   history.replaceState(null, "", `?by=${by}`);
   const { state, fault, legend, points } = await (await ask(`/map/points?by=${by}`)).json();
   if (by !== $("[name=by]:checked").value) return;
-  const notice = { working: "Laying out the map, which takes about a minute. You can label meanwhile.", failed: fault }[state];
+  const notice = { working: "Laying out the map, which may take a minute. You can label meanwhile.", failed: fault }[state];
   Object.assign($("#notice"), { textContent: notice, hidden: !notice });
   $("#count").textContent = points.length ? points.length.toLocaleString() : "sampled";
   const nothing = element("p", { textContent: points.length ? `No tile here has any ${by} yet.` : "" });

@@ -74,7 +74,8 @@ on("click", "[data-closes]", (button) => button.closest("dialog").close());
 
 // A key presses the control that shows it, so there is nothing that only the keyboard can do.
 document.addEventListener("keydown", (event) => {
-  const isTyping = event.target.matches("input:not([type=radio], [type=checkbox])");
+  // A closed dialog's field keeps the focus for a moment, and must not swallow the next key.
+  const isTyping = event.target.matches("input:not([type=radio], [type=checkbox], dialog *)");
   if (isTyping || $("dialog[open]") || event.ctrlKey || event.metaKey || event.altKey) return;
   // Some keyboards need Shift for digits, so those go by the key's place.
   const key = event.code.match(/^Digit(\d)$/)?.[1] ?? event.key.toLowerCase();
