@@ -25,6 +25,8 @@ def all_tables(study):
     """Every row. The code version is left out, as it follows edits to the source."""
     skipped = "COLUMNS(lambda name: name NOT IN ('code_version', 'model'))"
     return {
-        name: study.sql(f"SELECT {skipped if 'provenance' in name else '*'} FROM {name} ORDER BY ALL")
+        name: study.sql(
+            f"SELECT {skipped if 'provenance' in name else '*'} FROM {name} ORDER BY ALL"
+        )
         for name in TABLES
     }

@@ -36,7 +36,8 @@ def assign_slides(
     counts = {name: found for name, found in stored.items() if found}
     if new := [name for name in stored if name not in counts]:
         assign_one = partial(_assign_slide, study, model, review.tree_id, load_tree(study, review))
-        with threadpool_limits(1), ThreadPoolExecutor(cpu_count()) as threads:
+        # More threads than cores, since each spends about half its time waiting for the disk.
+        with threadpool_limits(1), ThreadPoolExecutor(2 * cpu_count()) as threads:
             counts |= zip(new, threads.map(assign_one, new), strict=True)
     return counts
 

@@ -1,14 +1,15 @@
 """One slide's tiles assigned to one tree of clusters, with counts that spare reading them again."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from histo_platform.store.files import new_folder, read_json, write_json
+from histo_platform.store.files import new_folder, read_json
 from histo_platform.store.places import COUNTS, TILE_CLUSTERS
 
 
@@ -37,7 +38,7 @@ def write_assignment(
     table = table.append_column("distance", pa.array(distance.astype(np.float32)))
     with new_folder(folder) as unfinished:
         pq.write_table(table, unfinished / TILE_CLUSTERS)
-        write_json(unfinished / COUNTS, asdict(counts))
+        (unfinished / COUNTS).write_text(json.dumps(vars(counts)))
 
 
 def read_counts(folder: Path | str) -> Counts | None:
