@@ -1,6 +1,7 @@
 """The assets, checks, sensors and schedule, on a real instance but without the daemon."""
 
 import time
+from types import SimpleNamespace
 
 import dagster as dg
 import pytest
@@ -144,10 +145,12 @@ def test_a_removed_slide_loses_its_partition_and_a_removed_cohort_its_rows(serve
     assert len(served.instance.get_dynamic_partitions("slide")) == len(served.study.statuses()) == 5
 
 
-def test_work_that_failed_is_asked_for_again_only_after_a_pause(served):
-    served.tick("new_slides")
+def test_work_that_failed_is_asked_for_again_only_after_a_pause(served, monkeypatch):
+    served.study.set(arrivals={"settle_seconds": 30})
+    assert served.tick("new_slides").run_requests
     assert "runs failed" in served.tick("new_slides").skip_message
-    time.sleep(1.1)
+    later = SimpleNamespace(time=lambda: time.time() + 31)
+    monkeypatch.setattr("histo_platform.defs.automation.time", later)
     assert served.tick("new_slides").run_requests
 
 

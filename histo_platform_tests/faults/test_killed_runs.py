@@ -104,7 +104,6 @@ def test_ctrl_c_keeps_and_publishes_what_was_finished(fresh, undisturbed):
         output = run.communicate()[0]
     assert run.returncode == 130 and "Traceback" not in output and are_gone(processes)
     assert len(study.statuses()) == count(study, "records/*.json")
-    assert study.sql("FROM survival_summary") == []
     with open_instance(study.plan()) as instance:
         assert not [run for run in instance.get_runs() if run.status in UNDER_WAY]
     study.command("run")

@@ -60,10 +60,10 @@ def test_a_run_on_ray_that_loses_a_worker_gives_the_tables_of_a_local_run(
     study = fresh()
     study.set(compute={"ray_address": address})
     with histo(study, "run", env=environment) as run:
-        wait_for(lambda: read_records(study.open()) or run.poll() is not None, "the first slide")
-        at_work = actors(head_pid)
-        assert len(at_work) == 2
-        at_work[0].kill()
+        wait_for(lambda: len(actors(head_pid)) == 2, "an actor for each GPU")
+        doomed = actors(head_pid)[0]
+        wait_for(lambda: read_records(study.open()), "the first slide")
+        doomed.kill()
         output = run.communicate()[0]
     assert "starting another" in output and "Traceback" not in output
     assert all_tables(study) == undisturbed
