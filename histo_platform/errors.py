@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 _FULL_BELOW_BYTES = 16 << 20
@@ -53,3 +54,11 @@ def storage_error(folder: Path) -> Iterator[None]:
             "some space there (`histo gc` drops superseded files) or mend its permissions, then "
             "run again. What was finished is kept."
         ) from error
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Refuse, with the command to type, if `module` of an optional extra is not installed."""
+    if find_spec(module) is None:
+        raise SettingsError(
+            f"{purpose} needs the `{extra}` extra. In the project's folder: pip install '.[{extra}]'"
+        )

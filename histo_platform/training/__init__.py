@@ -1,0 +1,1 @@
+"""Classifiers and self-supervised pre-training, with no Dagster or DuckDB."""

@@ -1,0 +1,1 @@
+"""Tile classifiers: nearest neighbours, and partial fine-tuning."""

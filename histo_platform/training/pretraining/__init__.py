@@ -1,0 +1,1 @@
+"""DINO: adapting an encoder to unlabelled tissue."""
