@@ -25,19 +25,14 @@ LEAST_DIM_FOR_KERNELS = 128
 
 def cpu_variants(network: Any, height: int, width: int, half: bool) -> Iterator[Variant]:
     """In bfloat16 only the products are rounded; sums and norms stay in float32."""
-    _keep_freed_memory()
+    keep_freed_memory()
     batch_size = scale_batch(BATCH_SIZE, height, width)
 
     def variant(description: str, build: Callable[[], Model]) -> Variant:
         return Variant(description, lambda: (eager_forward(build(), "cpu", batch_size), batch_size))
 
     def folded(dtype: torch.dtype, kernels: bool = False) -> Model:
-        recipe = Recipe(dtype, torch.float32, PackedLinear, PackedConvolution)
-        if kernels:
-            from histo_platform.encoders.cpu_kernels import add_and_norm, channel_lengths
-
-            attention = partial(cross_covariance, measure=channel_lengths)
-            recipe = replace(recipe, add_and_norm=add_and_norm, attention=attention)
+        recipe = cpu_recipe(dtype, kernels)
         if is_plain_vit(network):
             return from_pixels(FoldedVit(network, recipe), torch.float32)
         return from_pixels(FoldedXcit(network, height, width, recipe), dtype)
@@ -51,6 +46,17 @@ def cpu_variants(network: Any, height: int, width: int, half: bool) -> Iterator[
             yield variant(f"bfloat16, {form}", partial(build, torch.bfloat16))
         yield variant(f"float32, {form}", partial(build, torch.float32))
     yield variant("float32", lambda: from_pixels(network, torch.float32))
+
+
+def cpu_recipe(dtype: torch.dtype, kernels: bool) -> Recipe:
+    """Needs oneDNN; the kernels need bfloat16 too."""
+    recipe = Recipe(dtype, torch.float32, PackedLinear, PackedConvolution)
+    if not kernels:
+        return recipe
+    from histo_platform.encoders.cpu_kernels import add_and_norm, channel_lengths
+
+    attention = partial(cross_covariance, measure=channel_lengths)
+    return replace(recipe, add_and_norm=add_and_norm, attention=attention)
 
 
 def _packed(network: Any, dtype: torch.dtype) -> Model:
@@ -70,7 +76,7 @@ def _packed(network: Any, dtype: torch.dtype) -> Model:
     return model
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stop glibc from handing each layer's output back to the system, only to fault it in again.
 
     It reuses blocks up to the size of the largest that it has seen freed, within 32 MiB.

@@ -35,18 +35,23 @@ class FoldedVit:
         self._class_token_only = network.global_pool == "token" and network.attn_pool is None
 
     def __call__(self, images: Tensor) -> Tensor:
+        x = self.tokens(images, len(self._blocks), self._class_token_only)
+        return self._network.forward_head(self._network.norm(x))
+
+    def tokens(self, images: Tensor, depth: int, class_token_only: bool = False) -> Tensor:
+        """What the first `depth` blocks make of normalised images: (n, tokens, dim)."""
         network, add_and_norm = self._network, self._recipe.add_and_norm
         x = network.norm_pre(network._pos_embed(network.patch_embed(images))).contiguous()
         update = torch.zeros_like(x, dtype=self._recipe.dtype)
-        for block in self._blocks:
+        for block in self._blocks[:depth]:
             qkv = block.qkv(add_and_norm(x, update, block.attention_norm))
             queries, keys, values = qkv.unflatten(2, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
-            if self._class_token_only and block is self._blocks[-1]:
+            if class_token_only and block is self._blocks[depth - 1]:
                 x, queries = x[:, :1].contiguous(), queries[:, :, :1]
             attended = functional.scaled_dot_product_attention(queries, keys, values)
             update = block.project(attended.transpose(1, 2).flatten(2))
             update = block.narrow(block.widen(add_and_norm(x, update, block.mlp_norm)))
-        return network.forward_head(network.norm(x + update))
+        return x + update
 
 
 class _FoldedBlock:

@@ -100,10 +100,17 @@ class FoldedXcit(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised (n, 3, height, width) -> (n, dim)."""
+        return self.summarize(*self._through_blocks(images, len(self.blocks)))
+
+    def tokens(self, images: Tensor, depth: int) -> Tensor:
+        """What the first `depth` blocks make of normalised images: (n, tokens, dim)."""
+        return torch.add(*self._through_blocks(images, depth)).flatten(1, 2)
+
+    def _through_blocks(self, images: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         x, update = self.embed_patches(images)
-        for block in self.blocks:
+        for block in list(self.blocks)[:depth]:
             update = block(x, update)
-        return self.summarize(x, update)
+        return x, update
 
     def embed_patches(self, images: Tensor) -> tuple[Tensor, Tensor]:
         padded = functional.pad(images.permute(0, 2, 3, 1), (0, self.recipe.input_channels - 3))

@@ -1,0 +1,50 @@
+"""Nearest neighbours by cosine, a block at a time, so that neither side need fit in memory."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from histo_platform.training.classifiers.vectors import Vectors
+
+K = 20
+QUERY_BLOCK = 4096
+REFERENCE_BLOCK = 8192
+
+
+def neighbour_shares(
+    reference: Vectors,
+    labels: np.ndarray,
+    queries: Vectors,
+    n_classes: int,
+    k: int = K,
+    device: str = "cpu",
+    reference_rows: np.ndarray | None = None,
+    query_rows: np.ndarray | None = None,
+) -> np.ndarray:
+    """Each class's share of a query's `k` neighbours: float32 (queries, n_classes).
+
+    Args:
+        labels: The class number of every row of `reference`.
+        reference_rows, query_rows: Numbers of the only rows to use, of either side.
+    """
+    reference_rows = np.arange(len(reference)) if reference_rows is None else reference_rows
+    query_rows = np.arange(len(queries)) if query_rows is None else query_rows
+    classes = torch.as_tensor(labels, dtype=torch.int64, device=device)
+
+    def directions(vectors: Vectors, rows: np.ndarray) -> torch.Tensor:
+        return functional.normalize(torch.as_tensor(vectors[rows], device=device).float())
+
+    shares = np.empty((len(query_rows), n_classes), np.float32)
+    for first in range(0, len(query_rows), QUERY_BLOCK):
+        asked = directions(queries, query_rows[first : first + QUERY_BLOCK])
+        nearest, votes = asked.new_empty(len(asked), 0), classes.new_empty(len(asked), 0)
+        for start in range(0, len(reference_rows), REFERENCE_BLOCK):
+            rows = reference_rows[start : start + REFERENCE_BLOCK]
+            near, places = (asked @ directions(reference, rows).T).topk(min(k, len(rows)))
+            nearest = torch.hstack([nearest, near])
+            votes = torch.hstack([votes, classes[rows][places]])
+            nearest, kept = nearest.topk(min(k, nearest.shape[1]))
+            votes = votes.gather(1, kept)
+        counts = functional.one_hot(votes, n_classes).sum(dim=1)
+        shares[first : first + QUERY_BLOCK] = (counts / votes.shape[1]).cpu().numpy()
+    return shares

@@ -1,0 +1,218 @@
+"""A labelled set of image files: a table of `path, label`, or a folder for each class."""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from histo_platform.errors import SettingsError, SheetError, SlideError
+from histo_platform.machine import cpu_count
+from histo_platform.sheets import (
+    Sheet,
+    decimal_mark,
+    is_missing,
+    name_key,
+    parse_number,
+    read_sheet,
+)
+from histo_platform.slides.damage import blaming_the_file
+from histo_platform.slides.readers.image import decode_image
+from histo_platform.training.classifiers.labelled_set import (
+    IMAGE,
+    MAX_IMAGES,
+    LabelledSet,
+    Reader,
+    label_key,
+)
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff")
+EACH_IMAGE = "path"
+"""As the group, it says that the images are independent of one another."""
+GROUP_COLUMNS = {
+    "group": "group",
+    "groupid": "group",
+    "patient": "patient",
+    "patientid": "patient",
+    "caseid": "patient",
+    "slide": "slide",
+    "slideid": "slide",
+}
+"""Columns that group images without being asked to, and what each names."""
+KEPT_DECODED_BYTES = 1 << 30
+_PLACE_IN_SLIDE = re.compile(
+    r"([ _-]+(tile|patch|block|region|row|col|[xywh](ini)?)?[ _-]?\d+)+$", re.IGNORECASE
+)
+
+Columns = dict[str, np.ndarray]
+
+
+def read_labelled_files(
+    path: Path,
+    group: str | None = None,
+    mpp: float | None = None,
+    columns: Sequence[str] = (),
+    is_test: bool = False,
+) -> LabelledSet:
+    """Unreadable images are left out, and listed in the set's `failures`.
+
+    Args:
+        group: A column whose images belong together. A test set need not have it.
+        mpp: The images' scale, if the table has no `mpp` column.
+        columns: Others to keep, where the table has them.
+    """
+    if path.is_dir():
+        if group not in (None, EACH_IMAGE) and not is_test:
+            raise SettingsError(
+                f"--group {group} names a column, but {path} is a folder. Give a table of path, "
+                f"label and {group} instead, or keep each group in a subfolder of its class."
+            )
+        root, (files, labels), identities, scales, kept = path, _class_folders(path), {}, None, {}
+    else:
+        sheet = read_sheet(path, ["path", "label"] + [group] * (group is not None and not is_test))
+        root, files, labels = path.parent, _filled(sheet, "path"), _filled(sheet, "label")
+        identities, scales = _identities(sheet, group), _scales(sheet)
+        kept = {name: np.array(sheet.column(name)) for name in columns if sheet.has(name)}
+    if not 0 < len(files) <= MAX_IMAGES:
+        raise SettingsError(
+            f"{path} holds {len(files):,} labelled images, and a set needs 1 to {MAX_IMAGES:,}. "
+            f"Give a table of path and label, or a folder of {', '.join(SUFFIXES)} for each class."
+        )
+    files = [file.replace("\\", "/") for file in files]
+    if not identities and group != EACH_IMAGE:
+        identities = _slides_from_names(files, labels, in_class_folders=path.is_dir())
+    if scales is None and mpp:
+        scales = np.full(len(files), mpp)
+
+    facts, failures = _inspect(root, files)
+    usable = facts[:, 1] > 0
+    if not usable.any():
+        raise SheetError(f"None of the images of {path} can be read. The first: {failures[0]}")
+    sizes_px = facts[usable, 1:].astype(int)
+    return LabelledSet(
+        name=str(path),
+        labels=np.array(labels)[usable],
+        identities={IMAGE: facts[usable, 0]} | {k: ids[usable] for k, ids in identities.items()},
+        sizes_px=sizes_px,
+        mpp=None if scales is None else scales[usable],
+        read=_reader(root, [files[row] for row in np.flatnonzero(usable)], sizes_px),
+        columns={name: values[usable] for name, values in kept.items()},
+        failures=failures,
+    )
+
+
+def _class_folders(folder: Path) -> tuple[list[str], list[str]]:
+    found = sorted(
+        file.relative_to(folder)
+        for of_class in folder.iterdir()
+        for file in of_class.rglob("*")
+        if file.suffix.lower() in SUFFIXES
+    )
+    shown = [file for file in found if not any(p.startswith((".", "__")) for p in file.parts)]
+    return [file.as_posix() for file in shown], [file.parts[0] for file in shown]
+
+
+def _filled(sheet: Sheet, name: str) -> list[str]:
+    cells = sheet.column(name)
+    # `unknown` may be a class, but as a group it would hide whose images these are.
+    absent = {cell for cell in set(cells) if not cell or (name != "label" and is_missing(cell))}
+    for number, cell in zip(sheet.row_numbers, cells, strict=True):
+        if cell in absent:
+            raise SheetError(
+                f"{sheet.path.name}, row {number}: it has no {name}. Fill it in or delete the row."
+            )
+    return cells
+
+
+def _identities(sheet: Sheet, group: str | None) -> Columns:
+    """Under the same name in every table, so that `Patient` in one meets `patient_id` in another."""
+    asked = [] if group in (None, EACH_IMAGE) else [name_key(group or "")]
+    return {
+        GROUP_COLUMNS.get(name_key(name), name_key(name)): np.array(
+            [cell.casefold() for cell in _filled(sheet, name)]
+        )
+        for name in sorted(sheet.header, key=lambda name: name_key(name) in asked)
+        if name_key(name) in [*GROUP_COLUMNS, *asked] and any(sheet.column(name))
+    }
+
+
+def _scales(sheet: Sheet) -> np.ndarray | None:
+    if not (sheet.has("mpp") and any(sheet.column("mpp"))):
+        return None
+    cells = _filled(sheet, "mpp")
+    mark = decimal_mark(set(cells))
+    values = {cell: parse_number(cell, mark) or 0 for cell in set(cells)}
+    for number, cell in zip(sheet.row_numbers, cells, strict=True):
+        if not 0.01 <= values[cell] <= 100:
+            raise SheetError(
+                f"{sheet.path.name}, row {number}: mpp is '{cell}'. Give microns per pixel, from "
+                "0.01 to 100."
+            )
+    return np.array([values[cell] for cell in cells])
+
+
+def _slides_from_names(files: list[str], labels: list[str], in_class_folders: bool) -> Columns:
+    """With no column to say so: a subfolder of the class, or `NAME` of `NAME_x10_y20.png`.
+
+    Nothing, where that only repeats the class or is the same throughout, as in `tile_1.png`.
+    """
+    paths = [Path(file) for file in files]
+    folders = [
+        "/".join(
+            part
+            for part in path.parent.parts[in_class_folders:]
+            if label_key(part) != label_key(label)
+        )
+        for path, label in zip(paths, labels, strict=True)
+    ]
+    stems = [_PLACE_IN_SLIDE.sub("", path.stem) for path in paths]
+    for names in (folders, stems):
+        repeats_class = all(
+            label_key(label).startswith(label_key(name))
+            for name, label in set(zip(names, labels, strict=True))
+        )
+        if 1 < len(set(names)) < len(names) and not repeats_class:
+            return {"slide": np.array([name.casefold() for name in names])}
+    return {}
+
+
+def _inspect(root: Path, files: list[str]) -> tuple[np.ndarray, list[str]]:
+    """uint64 (n, 3) of each image's hash, width and height, or zeros; and what is wrong."""
+    facts, failures = np.zeros((len(files), 3), np.uint64), {}
+
+    def inspect(rows: range) -> None:
+        for row in rows:
+            try:
+                with blaming_the_file():
+                    pixels = decode_image(root / files[row])
+            except FileNotFoundError:
+                failures[row] = "There is no such file. Paths are relative to the table."
+            except (SlideError, OSError) as error:
+                failures[row] = str(error)
+            else:
+                facts[row] = xxhash.xxh3_64_intdigest(pixels.data), *pixels.shape[1::-1]
+
+    with ThreadPoolExecutor(cpu_count()) as threads:
+        starts = range(0, len(files), 256)
+        list(threads.map(inspect, (range(len(files))[start : start + 256] for start in starts)))
+    return facts, [f"{root / files[row]}: {failures[row]}" for row in sorted(failures)]
+
+
+def _reader(root: Path, files: list[str], sizes_px: np.ndarray) -> Reader:
+    @lru_cache(max(1, KEPT_DECODED_BYTES // int(4 * sizes_px.prod(axis=1).mean())))
+    def decoded(row: int) -> Image.Image:
+        return Image.fromarray(decode_image(root / files[row]))
+
+    def read(rows: np.ndarray, boxes: np.ndarray, side_px: int) -> np.ndarray:
+        return np.array(
+            [
+                decoded(row).resize((side_px, side_px), Image.Resampling.BICUBIC, tuple(box))
+                for row, box in zip(rows.tolist(), boxes.tolist(), strict=True)
+            ]
+        )
+
+    return read

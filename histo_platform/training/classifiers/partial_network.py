@@ -1,0 +1,200 @@
+"""An encoder cut in two: a frozen trunk that runs without gradients, and the tail that learns."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from timm.models.vision_transformer import VisionTransformer
+from timm.models.xcit import Xcit
+from torch import Tensor, nn
+
+from histo_platform.encoders.cpu import LEAST_DIM_FOR_KERNELS, cpu_recipe, keep_freed_memory
+from histo_platform.encoders.encoder import Encoder
+from histo_platform.encoders.folded_vit import FoldedVit, is_plain_vit
+from histo_platform.encoders.folded_xcit import FoldedXcit, can_fold
+from histo_platform.encoders.network import fit_to_tiles
+from histo_platform.errors import SettingsError
+from histo_platform.training.precision import autocast
+
+ALL = math.inf
+CPU_CHUNK = 8
+"""Images at a time, whose activations then stay in a core's cache."""
+
+
+def blocks_of(network: Any) -> list[nn.Module]:
+    """XCiT's two class-attention blocks are its last two."""
+    return [*network.blocks, *(getattr(network, "cls_attn_blocks", None) or [])]
+
+
+def check_blocks(encoder: Encoder, blocks: float) -> None:
+    if not isinstance(encoder.network, VisionTransformer | Xcit):
+        raise SettingsError(
+            f"{encoder.name} is neither an XCiT nor a ViT, so it has no blocks to fine-tune. "
+            "Choose another encoder, or use `histo classifier knn`."
+        )
+    if blocks != ALL and blocks > (depth := len(blocks_of(encoder.network))):
+        raise SettingsError(
+            f"--blocks {blocks:g}: {encoder.name} has only {depth}. Give fewer, or `all`."
+        )
+
+
+class Trunk:
+    """Images from 0 to 1, (n, 3, side, side), to whatever the tail starts from."""
+
+    def __init__(
+        self, encoder: Encoder, blocks: float, side_px: int, device: str, dtype: torch.dtype
+    ) -> None:
+        check_blocks(encoder, blocks)
+        try:
+            self.network = fit_to_tiles(encoder.network, side_px, side_px)
+        except ValueError as error:
+            raise SettingsError(f"{encoder.name} cannot take {side_px} px: {error}.") from None
+        self.blocks, self.side_px, self.device, self.dtype = blocks, side_px, device, dtype
+        self.dim = encoder.dim
+        self.depth = 0 if blocks == ALL else len(blocks_of(self.network)) - math.ceil(blocks)
+        """How many blocks are wholly frozen."""
+        self._mean, self._std = (
+            torch.tensor(values, device=device)[:, None, None]
+            for values in (encoder.normalization.mean, encoder.normalization.std)
+        )
+        self._tokens = (lambda images: images) if blocks == ALL else self._frozen_part()
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        return self._tokens((images - self._mean) / self._std)
+
+    def _frozen_part(self) -> Callable[[Tensor], Tensor]:
+        network = self.network
+        # The class token joins XCiT after these, so its two blocks are always the tail's to run.
+        depth = min(self.depth, len(network.blocks))
+        is_vit = is_plain_vit(network)
+        if self.device == "cpu" and torch.backends.mkldnn.is_available():
+            keep_freed_memory()
+            kernels = self.dtype == torch.bfloat16 and self.dim >= LEAST_DIM_FOR_KERNELS
+            if is_vit or can_fold(network):
+                recipe, side = cpu_recipe(self.dtype, kernels), self.side_px
+                folded: FoldedVit | FoldedXcit = (
+                    FoldedVit(network, recipe)
+                    if is_vit
+                    else FoldedXcit(network, side, side, recipe)
+                )
+                return lambda images: torch.cat(
+                    [folded.tokens(chunk, depth) for chunk in images.split(CPU_CHUNK)]
+                )
+        on_device = copy.deepcopy(network).to(self.device)
+
+        def tokens(images: Tensor) -> Tensor:
+            with autocast(self.device, self.dtype):
+                x = embed_patches(on_device, images)
+                return run_blocks(on_device, x, on_device.blocks[:depth])
+
+        return tokens
+
+
+class Tail(nn.Module):
+    """The trunk's output to a logit for each class. Only the blocks that learn ever train, so
+    frozen batch norms keep their statistics."""
+
+    def __init__(self, trunk: Trunk, n_classes: int) -> None:
+        super().__init__()
+        self._is_whole = trunk.blocks == ALL
+        self._first = min(trunk.depth, len(trunk.network.blocks))
+        # Frozen blocks are shared between tails, not copied, and stay on the host.
+        frozen = {id(block): block for block in trunk.network.blocks[: self._first]}
+        network = copy.deepcopy(trunk.network, frozen)
+        self._holder = [network]  # Kept out of this module's own parts, which `train` switches.
+        blocks = blocks_of(network)
+        self.learning = nn.ModuleList(blocks[trunk.depth :])
+        self.head = nn.Linear(trunk.dim, n_classes)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+        if self._is_whole:
+            network.requires_grad_(True)
+        elif trunk.blocks % 1:
+            self.learning[0].get_submodule("mlp").requires_grad_(True)
+            self.learning[1:].requires_grad_(True)
+        else:
+            self.learning.requires_grad_(True)
+        kept_blocks = network.blocks
+        network.blocks = kept_blocks[self._first :]
+        network.to(trunk.device)
+        network.blocks = kept_blocks
+        self.head.to(trunk.device)
+        self._has_short_last_block = (
+            is_plain_vit(network) and network.global_pool == "token" and network.attn_pool is None
+        )
+
+    @property
+    def network(self) -> Any:
+        """The whole encoder, with the blocks as they now stand."""
+        return self._holder[0]
+
+    def layers(self) -> list[list[nn.Parameter]]:
+        """What learns, from input to output."""
+        in_blocks = {id(parameter) for parameter in self.learning.parameters()}
+        others = {n: p for n, p in self.network.named_parameters() if id(p) not in in_blocks}
+        late = ("norm.", "fc_norm.", "attn_pool.")
+        layers = [
+            [parameter for name, parameter in others.items() if not name.startswith(late)],
+            *(list(block.parameters()) for block in self.learning),
+            [p for name, p in others.items() if name.startswith(late)] + [*self.head.parameters()],
+        ]
+        return [[parameter for parameter in layer if parameter.requires_grad] for layer in layers]
+
+    def train(self, mode: bool = True) -> "Tail":
+        if self._is_whole:
+            self.network.train(mode)
+        return super().train(mode)
+
+    def forward(self, x: Tensor) -> Tensor:
+        network = self.network
+        if self._is_whole:
+            x = embed_patches(network, x)
+        blocks = list(network.blocks)[self._first :]
+        if isinstance(network, Xcit):
+            x = run_blocks(network, x, blocks)
+            x = torch.cat([network.cls_token.expand(len(x), -1, -1), x], dim=1)
+            for block in network.cls_attn_blocks:
+                x = block(x)
+        elif self._has_short_last_block:
+            x = _class_token_block(blocks[-1], run_blocks(network, x, blocks[:-1]))
+        else:
+            x = run_blocks(network, x, blocks)
+        embeddings = network.forward_head(network.norm(x))
+        with torch.autocast(x.device.type, enabled=False):
+            return self.head(embeddings.float())
+
+
+def embed_patches(network: Any, images: Tensor) -> Tensor:
+    if not isinstance(network, Xcit):
+        return network.norm_pre(network._pos_embed(network.patch_embed(images)))
+    x, (rows, columns) = network.patch_embed(images)
+    if network.pos_embed is None:
+        return x
+    return x + network.pos_embed(1, rows, columns).flatten(2).mT
+
+
+def run_blocks(network: Any, x: Tensor, blocks: Any) -> Tensor:
+    grid = (math.isqrt(x.shape[1]),) * 2 if isinstance(network, Xcit) else ()
+    for block in blocks:
+        x = block(x, *grid)
+    return x
+
+
+def _class_token_block(block: Any, x: Tensor) -> Tensor:
+    """A ViT block's output for the class token alone, which is all that the head reads.
+
+    As in `folded_xcit.ClassBlock`, the patches need not even be projected.
+    """
+    attention, tokens = block.attn, block.norm1(x)
+    heads = attention.num_heads
+    to_query, to_key, to_value = attention.qkv.weight.view(3, heads, -1, x.shape[2])
+    query_bias, _, value_bias = attention.qkv.bias.view(3, heads, -1)
+    query = torch.einsum("nd,hcd->nhc", tokens[:, 0], to_query) + query_bias
+    query = torch.einsum("nhc,hcd->nhd", query * attention.scale, to_key)
+    mean = (query @ tokens.mT).float().softmax(2) @ tokens
+    value = torch.einsum("nhd,hcd->nhc", mean, to_value) + value_bias
+    x = x[:, :1] + block.ls1(attention.proj(value.flatten(1)[:, None]))
+    return x + block.ls2(block.mlp(block.norm2(x)))

@@ -1,0 +1,76 @@
+"""What the encoder is shown of each labelled image: all of a tile, or squares of a region."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from histo_platform.errors import SettingsError
+from histo_platform.training.classifiers.labelled_set import LabelledSet
+
+REGION_FROM_PX = 1500
+WINDOW_OF_REGION = 0.2
+"""Of a region's side: midway, by ratio, among the paper's crops of 1% to 20% of its area."""
+SCALE_TOLERANCE = 1.15
+"""Scanners differ by this much at one nominal magnification."""
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    labelled: LabelledSet
+    owners: np.ndarray
+    """(m,): the image that each window lies in, in rising order."""
+    boxes: np.ndarray
+    """float32 (m, 4): left, top, right, bottom."""
+
+    def __len__(self) -> int:
+        return len(self.owners)
+
+    def read(self, rows: np.ndarray, side_px: int) -> np.ndarray:
+        return self.labelled.read(self.owners[rows], self.boxes[rows], side_px)
+
+    def pool(self, probabilities: np.ndarray) -> np.ndarray:
+        """An image's probabilities are the mean of its windows': (m, classes) -> (n, classes)."""
+        starts = np.searchsorted(self.owners, np.arange(len(self.labelled)))
+        return np.add.reduceat(probabilities, starts) / np.bincount(self.owners)[:, None]
+
+
+def holds_regions(labelled: LabelledSet) -> bool:
+    return bool(np.median(labelled.sizes_px.min(axis=1)) >= REGION_FROM_PX)
+
+
+def window_um(train: LabelledSet) -> float | None:
+    """The side of the tissue that a classifier of this set sees; None if no scale is stated."""
+    return None if train.mpp is None else float(np.median(_own_sides_px(train) * train.mpp))
+
+
+def cover(labelled: LabelledSet, side_um: float | None) -> Windows:
+    """Windows of `side_um` where both scales are known; otherwise as if this were the training set.
+
+    They overlap as needed to cover each image evenly.
+    """
+    sizes = labelled.sizes_px
+    known = side_um is not None and labelled.mpp is not None
+    sides = side_um / labelled.mpp if known else _own_sides_px(labelled)  # type: ignore[operator]
+    fits = sizes / sides[:, None]
+    if fits.min() < 1 / SCALE_TOLERANCE:
+        raise SettingsError(
+            f"{labelled.name} has images only {fits.min() * (side_um or 0):.0f} um across, but the "
+            f"classifier sees {side_um or 0:.0f} um at a time. Check the mpp, or cut larger tiles."
+        )
+    is_whole = fits <= SCALE_TOLERANCE
+    counts = np.where(is_whole, 1, np.ceil(fits - 1e-6)).astype(int)
+    extents = np.where(is_whole, sizes, sides[:, None])
+    totals = counts.prod(axis=1)
+    owners = np.repeat(np.arange(len(sizes)), totals)
+    numbers = np.arange(len(owners)) - np.repeat(totals.cumsum() - totals, totals)
+    places = np.column_stack(np.divmod(numbers, counts[owners, 0])[::-1])
+    corners = places * ((sizes - extents) / np.maximum(counts - 1, 1))[owners]
+    ends = np.minimum(corners + extents[owners], sizes[owners])
+    return Windows(labelled, owners, np.hstack([corners, ends]).astype(np.float32))
+
+
+def _own_sides_px(labelled: LabelledSet) -> np.ndarray:
+    shorter = labelled.sizes_px.min(axis=1)
+    if not holds_regions(labelled):
+        return shorter
+    return np.minimum(shorter, np.median(shorter) * WINDOW_OF_REGION)
