@@ -37,6 +37,11 @@ def load_network(name: str, weights: Path) -> Any:
     return network.eval().requires_grad_(False)
 
 
+def random_network(name: str) -> Any:
+    """The same network with timm's random weights, drawn from torch's global generator."""
+    return _create(BUILT_IN[name].architecture if name in BUILT_IN else name)
+
+
 def fit_to_tiles(network: Any, height: int, width: int) -> Any:
     """`network`, or a copy with its position table resampled for tiles of this size."""
     if not hasattr(network, "set_input_size"):

@@ -1,0 +1,64 @@
+"""The rows of `pretraining_runs` and `pretraining_log`, from the runs' folders."""
+
+import json
+from typing import Any
+
+from histo_platform.store.files import digest, read_json
+from histo_platform.store.pretraining import RunFolder, run_folders
+from histo_platform.store.study import Study
+
+Row = dict[str, Any]
+
+
+def pretraining_rows(study: Study) -> dict[str, list[Row]]:
+    runs, log = [], []
+    for folder in run_folders(study):
+        runs.append(run_row(folder))
+        log += [{"run": folder.name, **row} for row in read_progress(folder)["log"]]
+    return {"pretraining_runs": runs, "pretraining_log": log}
+
+
+def pretraining_stamp(study: Study) -> str:
+    """Changes whenever those rows do. It reads no file."""
+    stamps = [
+        (folder.name, file.name, (stat := file.stat()).st_size, stat.st_mtime_ns)
+        for folder in run_folders(study)
+        for file in (folder.record, folder.progress, folder.weights)
+        if file.exists()
+    ]
+    return digest(stamps)
+
+
+def read_progress(folder: RunFolder) -> Row:
+    return read_json(folder.progress) or {"step": 0, "log": [], "unreadable": {}}
+
+
+def run_row(folder: RunFolder) -> Row:
+    record, progress = read_json(folder.record), read_progress(folder)
+    finished = folder.weights.exists()
+    return {
+        "run": folder.name,
+        "status": "finished" if finished else "unfinished",
+        "encoder": record["settings"]["encoder"],
+        "weights": folder.weights_setting if finished else None,
+        "normalize": json.dumps(record["normalize"]),
+        "start_weights_hash": record["settings"]["weights"],
+        "step": progress["step"],
+        "steps": record["settings"]["steps"],
+        "n_slides": len(record["slides"]),
+        "n_tiles": sum(scale["used"] for scale in record["scales"]),
+        "classifier": record["classifier"],
+        "left_out": json.dumps(record["left_out"] | progress["unreadable"]),
+        "settings": json.dumps(record["settings"]),
+        "code_version": record["code_version"],
+    }
+
+
+def encoder_lines(folder: RunFolder) -> str:
+    """What to put in `histo.toml` to use a finished run's weights."""
+    record = read_json(folder.record)
+    mean, std = record["normalize"]["mean"], record["normalize"]["std"]
+    return (
+        f"[encoder]\nname = {json.dumps(record['settings']['encoder'], ensure_ascii=False)}\n"
+        f'weights = "{folder.weights_setting}"\nnormalize = {{ mean = {mean}, std = {std} }}'
+    )

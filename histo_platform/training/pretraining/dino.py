@@ -1,0 +1,72 @@
+"""DINO's head and loss (Caron et al. 2021), and the signs of a collapse."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from timm.layers import trunc_normal_
+from torch import Tensor, nn
+from torch.nn import functional
+
+BOTTLENECK = 256
+STUDENT_TEMPERATURE = 0.1
+SIGNS = ("teacher_entropy", "information", "feature_spread")
+
+
+class Head(nn.Module):
+    """From features (n, dim) to their cosines with a set of learnt prototypes, in float32."""
+
+    def __init__(self, dim: int, width: int, prototypes: int) -> None:
+        super().__init__()
+        layers = [nn.Linear(dim, width), nn.Linear(width, width), nn.Linear(width, BOTTLENECK)]
+        for layer in layers:
+            trunc_normal_(layer.weight, std=0.02)
+            nn.init.zeros_(layer.bias)
+        self.project = nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2])
+        self.prototypes = nn.Parameter(torch.randn(prototypes, BOTTLENECK) / BOTTLENECK**0.5)
+
+    def forward(self, features: Tensor) -> Tensor:
+        projected = functional.normalize(self.project(features).float())
+        return functional.linear(projected, functional.normalize(self.prototypes)).float()
+
+
+class Projected(nn.Module):
+    """An encoder with a head."""
+
+    def __init__(self, encoder: Any, width: int, prototypes: int) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, Head(encoder.num_features, width, prototypes)
+
+    def forward(self, crops: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """From batches of crops, one for each size: cosines (n, prototypes), features (n, dim)."""
+        features = torch.cat([self.encoder(batch) for batch in crops])
+        return self.head(features), features.detach().float()
+
+
+def dino_loss(cosines: Tensor, targets: Tensor) -> Tensor:
+    """Mean cross-entropy of each of the teacher's crops with each *other* crop of its tile.
+
+    `cosines` are the student's, (crops, tiles, prototypes), and begin with the crops for which
+    the teacher gave `targets`, (2, tiles, prototypes).
+    """
+    predicted = functional.log_softmax(cosines / STUDENT_TEMPERATURE, dim=-1)
+    every_pair = (targets.sum(0) * predicted.sum(0)).sum()
+    same_crop = (targets * predicted[: len(targets)]).sum()
+    pairs = len(targets) * (len(cosines) - 1)
+    return (same_crop - every_pair) / (pairs * targets.shape[1])
+
+
+def collapse_signs(targets: Tensor, features: Tensor) -> Tensor:
+    """`SIGNS`, from the teacher's targets (n, prototypes) and features (n, dim).
+
+    In a collapse all crops get the same target, be it uniform or one-hot. Either way the entropy
+    of the mean target is then no more than that of each, and `information` is their difference.
+    """
+    each, of_mean = _entropy(targets).mean(), _entropy(targets.mean(0))
+    spread = functional.normalize(features).var(0, correction=0).sum().sqrt()
+    return torch.stack([each / math.log(targets.shape[1]), of_mean - each, spread])
+
+
+def _entropy(shares: Tensor) -> Tensor:
+    return -torch.xlogy(shares, shares).sum(-1)

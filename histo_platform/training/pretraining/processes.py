@@ -1,0 +1,99 @@
+"""The processes that train together under torchrun. Without it, there is one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from histo_platform.encoders.devices import choose_device
+from histo_platform.errors import HistoError, SettingsError
+from histo_platform.machine import cpu_count
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(hours=24)
+"""For the first process, which may be looking for tissue in a whole archive."""
+
+
+@dataclass(frozen=True)
+class Processes:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+    on_this_machine: int = 1
+    messages: Any = None
+    """A group on the CPU, in which waiting neither spins a GPU nor trips NCCL's watchdog."""
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def reader_threads(self) -> int:
+        return max(1, cpu_count() // self.on_this_machine - 1)
+
+    def average(self, values: torch.Tensor) -> torch.Tensor:
+        """Over the processes, in place."""
+        if self.count > 1:
+            dist.all_reduce(values)
+            values /= self.count
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, group=self.messages)
+        return values
+
+    def by_first(self, work: Callable[[], T]) -> T:
+        """Only the first process works; all get its result, or its message for the user."""
+        outcome: Any = None
+        if self.is_first:
+            try:
+                outcome = work()
+            except HistoError as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, HistoError):
+            raise outcome
+        return outcome
+
+
+@contextmanager
+def join_processes(device_setting: str) -> Iterator[Processes]:
+    device = torch.device(choose_device(None if device_setting == "auto" else device_setting))
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if count > 1 and device.type == "mps":
+        raise SettingsError("Apple's GPU trains in one process. Run `histo pretrain` by itself.")
+    if device.type == "cuda":
+        if local > 1:
+            device = _own_gpu(device_setting, local)
+        torch.cuda.set_device(device)
+    if count == 1:
+        yield Processes(device)
+        return
+    if device.type == "cuda":
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        dist.init_process_group("gloo")
+    messages = dist.new_group(backend="gloo", timeout=PATIENCE)
+    yield Processes(device, dist.get_rank(), count, local, messages)
+    # Not after an error: it could wait for the others, whom torchrun stops once this one exits.
+    dist.destroy_process_group()
+
+
+def _own_gpu(device_setting: str, processes: int) -> torch.device:
+    usable = torch.cuda.device_count() if device_setting == "auto" else 1
+    if processes > usable:
+        raise SettingsError(
+            f'{processes} processes need a GPU each, and [compute] device = "{device_setting}" '
+            f"offers {usable}. Lower --nproc-per-node, or change that setting."
+        )
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
