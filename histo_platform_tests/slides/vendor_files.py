@@ -79,18 +79,18 @@ def _abbreviated_rgb(tile):
             return b"\xff\xd8" + tables + b"\xff\xd9", b"\xff\xd8" + header + segment + stream[end:]
 
 
-def write_dicom(folder, pixels, mpp, series="1.2.3.1"):
-    """One file for each of two levels; returns the folder."""
+def write_dicom(folder, pixels, mpp, series="1.2.3.1", jpeg2000=None):
+    """One file for each of two levels; returns the folder. `jpeg2000` encodes a frame."""
     folder.mkdir(parents=True, exist_ok=True)
     for downsample in (1, 4):
         level = shrink(pixels, downsample)
-        frames = [jpeg(tile) for tile in cut(level)]
+        frames = [(jpeg2000 or jpeg)(tile) for tile in cut(level)]
         kind, instance = "1.2.840.10008.5.1.4.1.1.77.1.6", f"{series}.{downsample}"
         meta = _elements(
             (0x00020001, "OB", b"\0\1"),
             (0x00020002, "UI", kind),
             (0x00020003, "UI", instance),
-            (0x00020010, "UI", "1.2.840.10008.1.2.4.50"),
+            (0x00020010, "UI", f"1.2.840.10008.1.2.4.{91 if jpeg2000 else 50}"),
         )
         spacing = _elements((0x00280030, "DS", "\\".join([f"{mpp * downsample / 1e3:.8f}"] * 2)))
         origin = "ORIGINAL\\PRIMARY\\VOLUME\\NONE"
@@ -107,7 +107,7 @@ def write_dicom(folder, pixels, mpp, series="1.2.3.1"):
             (0x0020000E, "UI", series),
             (0x00209311, "CS", "TILED_FULL"),
             (0x00280002, "US", 3),
-            (0x00280004, "CS", "YBR_FULL_422"),
+            (0x00280004, "CS", "YBR_ICT" if jpeg2000 else "YBR_FULL_422"),
             (0x00280006, "US", 0),
             (0x00280008, "IS", str(len(frames))),
             (0x00280010, "US", 256),

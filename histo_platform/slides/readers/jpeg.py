@@ -85,6 +85,13 @@ def _stored_header(stream: Stream) -> bytes:
     raise ValueError("not a JPEG stream")
 
 
+def _shows_ycbcr(segment: bytes) -> bool:
+    """A JFIF marker, or a frame with YCbCr's channel numbers whose colour is subsampled."""
+    if segment[1] == BASELINE_FRAME:
+        return segment[10::3] == b"\1\2\3" and segment[11] != segment[14]
+    return segment[4:9] == b"JFIF\0"
+
+
 @lru_cache(maxsize=256)
 def _header(tiles: JpegTiles, stored: bytes) -> _Header:
     segments, rest = [], stored[2:]
@@ -93,8 +100,8 @@ def _header(tiles: JpegTiles, stored: bytes) -> _Header:
         segments.append(b"\xff" + rest[:length])
         rest = rest[length:]
     # A decoder takes an unmarked stream for YCbCr, so say what it is in an Adobe marker. The
-    # container decides, except that Bio-Formats calls JFIF streams RGB, and JFIF is always YCbCr.
-    rgb = tiles.rgb and not any(segment[4:9] == b"JFIF\0" for segment in segments)
+    # container decides, except that Bio-Formats and libvips call some YCbCr streams RGB.
+    rgb = tiles.rgb and not any(map(_shows_ycbcr, segments))
     segments = [segment for segment in segments if not 0xE0 <= segment[1] <= 0xEF]
     adobe = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0" + (b"\0" if rgb else b"\1")
     opening = START + adobe + tiles.tables

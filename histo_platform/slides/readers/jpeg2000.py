@@ -10,6 +10,7 @@ from histo_platform.slides.levels import average_down
 
 OPENING = b"\xff\x4f\xff\x51"
 """A codestream's first marker, and that of the segment which gives its size."""
+SECOND_CHANNEL_STEP_X = 46
 CODING_STYLE, TILE_PART, DATA = 0x52, 0x90, 0x93
 NEUTRAL_MARKERS = {0x55, 0x58, 0x5C, 0x5D, 0x64, TILE_PART}
 """Lengths, quantisation and comments: none changes the order of the packets."""
@@ -31,6 +32,20 @@ def decode_jpeg2000(data: bytes, size: tuple[int, int], shrink: int) -> np.ndarr
     matrix = np.array([[1, 0, offset], [0, 1, offset]])
     flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(pixels, matrix, pixels.shape[1::-1], None, flags, cv2.BORDER_REPLICATE)
+
+
+def decodes_as_stored(data: bytes) -> bool:
+    """Whether YCbCr would come out of the decoder as YCbCr.
+
+    It makes RGB by itself of a JP2 file, of subsampled colour, and after a colour transform.
+    """
+    is_bare = data.startswith(OPENING)
+    return is_bare and data[SECOND_CHANNEL_STEP_X] == 1 and not has_colour_transform(data)
+
+
+def has_colour_transform(data: bytes) -> bool:
+    """Whether the encoder itself turned RGB into brightness and colour."""
+    return bool(data[data.index(bytes([0xFF, CODING_STYLE]), data.index(OPENING)) + 8])
 
 
 def _without_finest_bands(data: bytes, size: tuple[int, int], shrink: int) -> bytes | None:

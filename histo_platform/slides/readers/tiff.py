@@ -5,6 +5,7 @@ import os
 import re
 import struct
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 from xml.etree import ElementTree
@@ -18,7 +19,13 @@ from histo_platform.slides import limits
 from histo_platform.slides.damage import blaming_the_file, check_copied_to_the_end, incomplete
 from histo_platform.slides.levels import ImageLevel, Level, true_downsample
 from histo_platform.slides.readers.stored import StoredLevel
-from histo_platform.slides.readers.tiff_tiles import as_rgb, has_raw_rows, stored_tile, tiff_tiles
+from histo_platform.slides.readers.tiff_tiles import (
+    as_rgb,
+    check_supported,
+    has_raw_rows,
+    stored_tile,
+    tiff_tiles,
+)
 from histo_platform.slides.scale import StatedScale, from_resolution
 from histo_platform.slides.slide import Scan
 
@@ -28,6 +35,7 @@ logging.getLogger("tifffile").disabled = True
 MAX_PAGES = 1024
 RESOLUTION_UNITS_UM: dict[int, float] = {2: 25_400, 3: 10_000, 4: 1000, 5: 1}
 LENGTH_UNITS_UM = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6}
+APERIO_MPP = re.compile(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+(?:[eE][-+]?\d+)?)")
 NOT_THE_SCAN = re.compile(r"(?im)(^|<ImageType>)(label|macro|overview|thumbnail)\b")
 
 
@@ -63,6 +71,7 @@ def _base_level(file: BinaryIO, planes: list[Any]) -> Level:
     width, height = stored_tile(page)
     if width * height <= limits.MAX_STORED_TILE_PX or has_raw_rows(page):
         return StoredLevel(file, tiff_tiles(planes), (1, 1))
+    check_supported(page)
     size = max(width, page.imagewidth), max(height, page.imagelength)
     size = size[0] * max(1, page.nbytes // page.size * page.samplesperpixel // 3), size[1]
     limits.check_pixels(*size, limits.MAX_WHOLE_IMAGE_PX, "a TIFF stored in such large pieces")
@@ -126,6 +135,9 @@ def _plain_pyramid(tiff: Any, pages: list[Any]) -> tuple[list[list[Any]], Stated
         and page.samplesperpixel == base.samplesperpixel
     ]
     reduced.sort(key=lambda page: -page.imagewidth)
+    if _is_aperio(base):
+        # Its encoder can lose a tile, which also spoils the levels that are made from that one.
+        reduced = list(takewhile(lambda page: all(page.databytecounts), [base, *reduced]))[1:]
     return [[page] for page in (base, *reduced)], _stated_scale(tiff, base)
 
 
@@ -138,8 +150,8 @@ def _is_aperio(page: Any) -> bool:
 
 
 def _stated_scale(tiff: Any, page: Any) -> StatedScale | None:
-    if _is_aperio(page) and (match := re.search(r"\|\s*MPP\s*=\s*(\d*[.,]?\d+)", page.description)):
-        mpp = float(match[1].replace(",", "."))
+    if _is_aperio(page) and (stated := APERIO_MPP.findall(page.description)):
+        mpp = float(stated[-1].replace(",", "."))  # of several, the one that OpenSlide takes
         return StatedScale(mpp, mpp)
     unit_um = RESOLUTION_UNITS_UM.get(page.tags.valueof("ResolutionUnit", 2))
     if tiff.is_imagej and (unit := tiff.imagej_metadata.get("unit")):

@@ -12,18 +12,32 @@ from histo_platform.errors import SlideError
 from histo_platform.slides.damage import incomplete
 from histo_platform.slides.levels import BACKGROUND, average_down, on_background
 from histo_platform.slides.readers.jpeg import JpegTiles, UnexpectedSizeError
-from histo_platform.slides.readers.jpeg2000 import decode_jpeg2000
+from histo_platform.slides.readers.jpeg2000 import decode_jpeg2000, decodes_as_stored
 from histo_platform.slides.readers.stored import Place, StoredTiles
 
 RAW_STRIP_ROWS = 16
 JPEG_2000 = (COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG2000)
+LAB = (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB, PHOTOMETRIC.ITULAB)
+
+
+def check_supported(page: Any) -> None:
+    if page.compression not in TIFF.DECOMPRESSORS:
+        raise SlideError("Its compression is not supported. Export it with JPEG compression.")
+    if page.photometric in LAB or page.dtype.kind == "i":
+        raise SlideError("Its colours are stored as Lab or as signed numbers. Export it as RGB.")
+    # Other writers of this compression give their name, and store the RGB that they declare.
+    is_lossy = page.compression == COMPRESSION.JPEG_2000_LOSSY
+    if is_lossy and page.samplesperpixel == 3 and not page.parent.pages.first.software:
+        raise SlideError(
+            "Its JPEG 2000 tiles seem to be libvips's, whose colours may be RGB or YCbCr with "
+            "nothing to tell which. Convert the original again, with JPEG compression."
+        )
 
 
 def tiff_tiles(planes: Sequence[Any]) -> StoredTiles:
     """`planes` is one page, or one for each colour."""
     page = planes[0].keyframe
-    if page.compression not in TIFF.DECOMPRESSORS:
-        raise SlideError("Its compression is not supported. Export it with JPEG compression.")
+    check_supported(page)
     tiles = _any_tiles(planes)
     if has_raw_rows(page):
         return _raw_rows(tiles, page)
@@ -116,13 +130,15 @@ def _jpeg_tiles(tiles: StoredTiles, page: Any) -> StoredTiles:
 
 
 def _jpeg2000_tiles(tiles: StoredTiles, page: Any) -> StoredTiles:
-    is_ycbcr = page.compression == COMPRESSION.APERIO_JP2000_YCBC
+    # Aperio's number for YCbCr is also the one that Bio-Formats gives to lossless RGB.
+    may_be_ycbcr = page.compression == COMPRESSION.APERIO_JP2000_YCBC
+
+    def decode_tile(data: bytes, shrink: int) -> np.ndarray:
+        pixels = decode_jpeg2000(data, tiles.tile, shrink)
+        return _ycbcr_to_rgb(pixels) if may_be_ycbcr and decodes_as_stored(data) else pixels
 
     def decode(first: Place, column: list[list[memoryview]], shrink: int) -> np.ndarray:
-        pixels = np.vstack(
-            [decode_jpeg2000(bytes(pieces[0]), tiles.tile, shrink) for pieces in column]
-        )
-        return _ycbcr_to_rgb(pixels) if is_ycbcr else pixels
+        return np.vstack([decode_tile(bytes(pieces[0]), shrink) for pieces in column])
 
     return replace(tiles, decode=decode, max_shrink=8)
 

@@ -14,7 +14,7 @@ from histo_platform.slides.damage import COPY_AGAIN, check_copied_to_the_end, in
 from histo_platform.slides.formats import slide_members
 from histo_platform.slides.levels import BACKGROUND, Box, Level, on_background, true_downsample
 from histo_platform.slides.limits import MAX_STORED_TILE_PX, check_pixels
-from histo_platform.slides.readers.vendor_tiles import direct_level
+from histo_platform.slides.readers.vendor_tiles import check_dicom_colours, direct_level
 from histo_platform.slides.scale import StatedScale
 from histo_platform.slides.slide import Scan
 
@@ -111,6 +111,7 @@ def open_vendor_format(path: Path) -> Scan:
             f"{COPY_AGAIN} A MIRAX slide needs its folder, and a DICOM slide all of its files."
         ) from None
 
+    check_dicom_colours(path, properties)
     levels: list[Level] = []
     for number, (width, height) in enumerate(slide.level_dimensions):
         tile_width, tile_height = (

@@ -6,7 +6,7 @@ the reader of record: a layout found here is used only if it gives OpenSlide's p
 
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +19,7 @@ from histo_platform.slides.damage import blaming_the_file
 from histo_platform.slides.formats import slide_members
 from histo_platform.slides.levels import Box, Level
 from histo_platform.slides.readers.jpeg import END, JpegTiles
+from histo_platform.slides.readers.jpeg2000 import has_colour_transform
 from histo_platform.slides.readers.stored import Place, StoredLevel, StoredTiles
 from histo_platform.slides.readers.tiff_tiles import tiff_tiles
 
@@ -48,6 +49,23 @@ def direct_level(
         if level.extent == of_record.extent and _agree(level, of_record, tiles):
             return level
     return of_record
+
+
+def check_dicom_colours(path: Path, properties: Mapping[str, str]) -> None:
+    """Converters copy Aperio's YCbCr tiles under a wrong name, and OpenSlide shows them as RGB."""
+    if properties.get("dicom.PhotometricInterpretation") != "YBR_ICT":
+        return
+    # A layout that is not understood here is left to OpenSlide.
+    with (
+        suppress(ValueError, StopIteration),
+        _dicom_level_file(path, properties["dicom.SOPInstanceUID"]).open("rb") as file,
+    ):
+        start, length = next(_dicom_frames(file))
+        if not has_colour_transform(os.pread(file.fileno(), min(length, 2**16), start)):
+            raise SlideError(
+                "Its JPEG 2000 frames are not in the colours that it declares (YBR_ICT), as in "
+                "some conversions from Aperio. Use the original SVS file, or convert it again."
+            )
 
 
 def _agree(level: Level, of_record: Level, tiles: StoredTiles) -> bool:
@@ -100,22 +118,26 @@ def _dicom_level_file(path: Path, instance: str) -> Path:
     raise ValueError("no file holds the level")
 
 
+def _dicom_frames(file: BinaryIO) -> Iterator[tuple[int, int]]:
+    """Where each fragment of compressed pixels starts, and its length."""
+    header = os.pread(file.fileno(), 2**18, 0)
+    if DICOM_FRAMES not in header:  # an ICC profile can take megabytes
+        header = os.pread(file.fileno(), MAX_DICOM_HEADER_BYTES, 0)
+    position = index = header.index(DICOM_FRAMES) + len(DICOM_FRAMES)
+    while (item := os.pread(file.fileno(), 8, position)).startswith(DICOM_ITEM):
+        length = int.from_bytes(item[4:], "little")
+        if position != index:
+            yield position + 8, length
+        position += 8 + length
+
+
 def _dicom_tiles(file: BinaryIO, properties: Mapping[str, str], level: Level) -> StoredTiles:
     """JPEG frames that cover the level row by row, one fragment to a frame."""
     width, height = level.tile
     if properties["dicom.DimensionOrganizationType"] != "TILED_FULL" or width % 8 or height % 8:
         raise ValueError("the frames are not a plain grid")
-    header = os.pread(file.fileno(), 2**18, 0)
-    if DICOM_FRAMES not in header:  # an ICC profile can take megabytes
-        header = os.pread(file.fileno(), MAX_DICOM_HEADER_BYTES, 0)
-    position = header.index(DICOM_FRAMES) + len(DICOM_FRAMES)
-    items = []
-    while (item := os.pread(file.fileno(), 8, position)).startswith(DICOM_ITEM):
-        length = int.from_bytes(item[4:], "little")
-        items.append((position + 8, length))
-        position += 8 + length
     shape = 1, -(-level.extent.height // height), -(-level.extent.width // width)
-    offsets, counts = np.array(items[1:]).T.reshape(2, *shape)  # the first item is an index
+    offsets, counts = np.array(list(_dicom_frames(file))).T.reshape(2, *shape)
     jpeg = JpegTiles(width, height, b"", properties["dicom.PhotometricInterpretation"] == "RGB")
 
     def decode(first: Place, column: list[list[memoryview]], shrink: int) -> np.ndarray:
