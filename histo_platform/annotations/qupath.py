@@ -9,8 +9,11 @@ from shapely.affinity import translate
 from histo_platform.annotations.outlines import Drawing, Outline, polygon, tidy
 from histo_platform.errors import HistoError
 
-# Releases before 0.3 write the kind of object as its id.
-_NOT_TISSUE = {"cell", "detection", "tmaCore", "PathCellObject", "PathDetectionObject"}
+# What QuPath made rather than a person drew. Releases before 0.3 write the kind as the id.
+_NOT_DRAWN = {
+    *("cell", "detection", "tile", "tmaCore", "tma_core", "root"),
+    *("PathCellObject", "PathDetectionObject", "PathTileObject", "TMACoreObject", "PathRootObject"),
+}
 
 
 def read_geojson(content: bytes, origin: tuple[int, int]) -> Drawing:
@@ -26,8 +29,9 @@ def read_geojson(content: bytes, origin: tuple[int, int]) -> Drawing:
     for number, feature in enumerate(features, 1):
         try:
             properties = feature.get("properties") or {}
+            features += properties.get("childObjects", [])  # an export of the whole hierarchy
             kind = properties.get("objectType") or properties.get("object_type")
-            if str(kind or feature.get("id")) in _NOT_TISSUE:
+            if str(kind or feature.get("id")) in _NOT_DRAWN:
                 continue
             shape = shapely.union_all(_polygons(feature.get("geometry", feature)))
             if not shape.is_empty:

@@ -20,7 +20,7 @@ from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings
 from histo_platform.store.study import Study
 
 # Raise when the same files and settings would give other labels or purities.
-VERSION = 1
+VERSION = 2
 CURVE_CLUSTERS = (2, 4, 8, 16, 32, 64, 128, 256)
 CURVE_TILES = 20_000
 _CURVE_ROW_GROUPS = 400
