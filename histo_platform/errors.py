@@ -1,6 +1,8 @@
 """Errors meant for users. Each message names the file or key, the cause and the remedy."""
 
+import shlex
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -58,7 +60,13 @@ def storage_error(folder: Path) -> Iterator[None]:
 
 def require_extra(extra: str, module: str, purpose: str) -> None:
     """Refuse, with the command to type, if `module` of an optional extra is not installed."""
-    if find_spec(module) is None:
-        raise SettingsError(
-            f"{purpose} needs the `{extra}` extra. In the project's folder: pip install '.[{extra}]'"
-        )
+    if find_spec(module):
+        return
+    from importlib.metadata import requires
+
+    # Its libraries are named instead of histo-platform, which on an index would be a stranger's.
+    declared = (line.partition(";") for line in requires("histo-platform") or [])
+    libraries = [library for library, _, marker in declared if extra in shlex.split(marker)]
+    with_pip = [sys.executable, "-m", "pip", "install"]
+    install = with_pip if find_spec("pip") else ["uv", "pip", "install", "--python", sys.executable]
+    raise SettingsError(f"{purpose} needs the `{extra}` extra: {shlex.join(install + libraries)}")

@@ -1,6 +1,5 @@
 """The study's own Dagster instance, which `histo run` and `histo serve` share."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import dagster as dg
 import yaml
 
 from histo_platform.defs.event_log import PooledEventLog
-from histo_platform.errors import SettingsError
+from histo_platform.errors import SettingsError, require_extra
 from histo_platform.store.files import new_folder, write_bytes
 from histo_platform.store.study import Study
 
@@ -29,11 +28,7 @@ def dagster_home(study: Study) -> Path:
         },
     }
     if url := study.settings.dagster.postgres_url:
-        if not importlib.util.find_spec("dagster_postgres"):
-            raise SettingsError(
-                "[dagster] postgres_url needs dagster-postgres: in the project's folder, "
-                "pip install '.[postgres]'"
-            )
+        require_extra("postgres", "dagster_postgres", "[dagster] postgres_url")
         # The driver that dagster-postgres installs, which is no longer SQLAlchemy's default.
         url = url.replace("postgresql://", "postgresql+psycopg2://", 1)
         _check_postgres(url)

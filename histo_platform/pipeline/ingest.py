@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from histo_platform.embedding.job import SlideJob
-from histo_platform.errors import SettingsError
+from histo_platform.errors import require_extra
 from histo_platform.pipeline.imported import an_import, mixing_fault
 from histo_platform.pipeline.pace import read_pace
 from histo_platform.pipeline.plan import Plan
@@ -43,13 +43,12 @@ def start_workers(plan: Plan, slides: Sequence[PlannedSlide]) -> Supervisor:
     """Returns at once; the encoder loads meanwhile. `slides` is all that they will be given."""
     compute, assignment = plan.study.settings.compute, assignment_for(plan, slides)
     if compute.ray_address:
-        try:
-            from histo_platform.pipeline.workers.on_ray import ray_launchers
-        except ModuleNotFoundError:
-            raise SettingsError(
-                "[compute] ray_address needs Ray: in the project's folder, pip install '.[ray]'"
-            ) from None
-        launchers = ray_launchers(compute.ray_address, assignment)
+        require_extra("ray", "ray", "[compute] ray_address")
+        from histo_platform.pipeline.workers.on_ray import ray_launchers
+
+        # Ray numbers the GPUs anew for each actor, so only the choice of the CPU carries over.
+        device = "cpu" if compute.device == "cpu" else "auto"
+        launchers = ray_launchers(compute.ray_address, replace(assignment, device=device))
         return Supervisor(launchers, compute.slide_timeout_seconds)
 
     def launcher_for(device: str) -> Launch:

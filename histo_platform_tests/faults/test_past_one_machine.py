@@ -77,6 +77,23 @@ def test_an_address_where_nothing_listens_is_refused_quickly(done):
     assert result.exit_code == 2 and "nothing answers there" in result.output
 
 
+@pytest.mark.parametrize(("device", "workers"), [("auto", ["auto"] * 4), ("cpu", ["cpu"])])
+def test_a_clusters_gpus_are_left_alone_when_the_cpu_is_asked_for(
+    done, monkeypatch, device, workers
+):
+    ray = pytest.importorskip("ray", reason="needs the ray extra")
+    from histo_platform.pipeline import ingest
+
+    resources = {"CPU": 8, "GPU": 4}
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(ray, "cluster_resources", lambda: resources)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": resources}])
+    monkeypatch.setattr(ingest, "Supervisor", lambda launchers, timeout: launchers)
+    done.set(compute={"ray_address": "127.0.0.1:1", "device": device})
+    launchers = ingest.start_workers(done.plan(), [])
+    assert [launch.args[0].device for launch in launchers] == workers
+
+
 @pytest.fixture
 def postgres_url():
     pytest.importorskip("dagster_postgres", reason="needs the postgres extra")

@@ -17,7 +17,7 @@ from histo_platform.pipeline.workers.messages import Assignment, Died, Fatal, Me
 
 
 def ray_launchers(address: str, assignment: Assignment) -> list[Callable[[], Worker]]:
-    """One for each of the cluster's GPUs, or for each machine when it has none."""
+    """One for each of the cluster's GPUs, or for each machine when no GPU is to be used."""
     if not ray.is_initialized():
         _check_reachable(address)
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -25,7 +25,7 @@ def ray_launchers(address: str, assignment: Assignment) -> list[Callable[[], Wor
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ray.exceptions.RayError, ConnectionError, RuntimeError) as error:
             raise SettingsError(f"Could not join the Ray cluster at {address}: {error}") from None
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+    gpus = 0 if assignment.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     machines = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
     return [partial(RayWorker, assignment, gpus > 0)] * (gpus or max(machines, 1))
 
