@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import pairwise
 from pathlib import Path
 
 from histo_platform.errors import SheetError
@@ -30,6 +31,14 @@ _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: o
 """Full-width forms, as East Asian keyboards type them, and the typographic minus."""
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _SPLIT_NUMBER = re.compile(r"[<>≤≥=~ ]*[+-]?\d+(\.\d{3})*,\d+([eE][+-]?\d+)?[^\d,+]*")
+
+
+class NoColumnError(SheetError):
+    """No header has a column that is needed."""
+
+
+class SeveralWorksheetsError(SheetError):
+    """More than one worksheet could be the table that is meant."""
 
 
 @dataclass(frozen=True)
@@ -125,8 +134,13 @@ def read_cells(path: Path, sheet: str | None = None) -> Cells:
     return [row + [""] * (width - len(row)) for row in cells]
 
 
-def read_sheet(path: Path, required: Sequence[str], sheet: str | None = None) -> Sheet:
-    """The table whose header names all of `required`, under any title or comment rows."""
+def read_sheet(
+    path: Path, required: Sequence[str], sheet: str | None = None, wanted: Iterable[str] = ()
+) -> Sheet:
+    """The table whose header names all of `required`, under any title or comment rows.
+
+    A worksheet with none of the `wanted` columns, such as a codebook, gives way to one with some.
+    """
     excel = _is_excel(path)
     readings = (_worksheets(path, sheet) if excel else _text_readings(path)).items()
     found = [
@@ -139,8 +153,11 @@ def read_sheet(path: Path, required: Sequence[str], sheet: str | None = None) ->
         header = max(rows, key=lambda row: _likeness(row, required), default=[])
         absent = [name for name in required if name_key(name) not in map(name_key, header)]
         raise _no_column(path, (absent or required)[0], header)
+    if excel:
+        keys = set(map(name_key, wanted)) - set(map(name_key, required))
+        found = [f for f in found if keys.intersection(map(name_key, f[1][f[2]]))] or found
     if excel and len(found) > 1:
-        raise SheetError(
+        raise SeveralWorksheetsError(
             f"{path.name} has such a table on several worksheets "
             f"({', '.join(name for name, _, _ in found)}). Keep one, or hide the others."
         )
@@ -170,14 +187,16 @@ def _under_header(path: Path, cells: Cells, top: int) -> Sheet:
 def _refuse_split_numbers(table: Sheet, lengths: list[int]) -> None:
     """An unquoted 4,5 pushes an empty last cell past the header, just as a stray comma does.
 
-    `lengths` counts each row's cells as written. Commas that end every row are the file's habit.
+    `lengths` counts each row's cells as written.
     """
     width = len(table.header)
     usual = min((length for length in lengths if length >= width), default=width)
+    if width < usual == max(lengths, default=0) and not _has_trailing_commas(table):
+        usual = width
     if max(lengths, default=0) <= usual:
         return
     regular = [row for row, length in zip(table.rows, lengths, strict=True) if length <= usual]
-    columns = list(zip(*regular, strict=True))
+    columns = list(zip(*regular, strict=True)) or [()] * width
     wordless = [not any(map(_is_word, column)) for column in columns]
     numeric = [wordless[i] and not all(map(is_missing, columns[i])) for i in range(width)]
     for row, length, number in zip(table.rows, lengths, table.row_numbers, strict=True):
@@ -192,6 +211,14 @@ def _refuse_split_numbers(table: Sheet, lengths: list[int]) -> None:
                 )
             if length == usual + 1 and numeric[i] and _is_word(row[i + 1]):
                 break  # Joining cells further left would move this word in among numbers.
+
+
+def _has_trailing_commas(table: Sheet) -> bool:
+    """Whether rows that are all longer than the header are so by habit, with no number split."""
+    has_decimals = any(re.fullmatch(r"[+-]?\d+[.,]\d+", cell) for row in table.rows for cell in row)
+    return has_decimals or not all(
+        any(_SPLIT_NUMBER.fullmatch(",".join(pair)) for pair in pairwise(row)) for row in table.rows
+    )
 
 
 def _is_word(text: str) -> bool:
@@ -222,7 +249,7 @@ def _no_column(path: Path, name: str, header: list[str]) -> SheetError:
     by_key = {name_key(heading): heading for heading in headings}
     close = [by_key[key] for key in get_close_matches(name_key(name), by_key)]
     shown = ", ".join(f"'{heading[:60]}'" for heading in close or headings[:12])
-    return SheetError(
+    return NoColumnError(
         f"{path.name} has no column '{name}'. "
         f"{'The nearest' if close else 'Among its columns'}: {shown}. Add or rename one."
     )

@@ -134,10 +134,18 @@ def test_a_decimal_comma_cannot_shift_a_row_whose_last_cell_is_empty(tmp_path, r
         read_sheet(saved(tmp_path, f"id,psa,age,note\n{rows}\n"), ["id"])
 
 
+@pytest.mark.parametrize("rows", ["a,4,5,61,\nb,7,25,70,", "a,4,61,,\nb,7,70,,"])
+def test_nor_can_a_decimal_comma_in_every_row(tmp_path, rows):
+    with pytest.raises(SheetError, match=r"row 2: 5 cells under 4 .* may be one number"):
+        read_sheet(saved(tmp_path, f"id,psa,age,note\n{rows}\n"), ["id"])
+
+
 @pytest.mark.parametrize(
     "text",
     [
-        "id,psa,age,note\na,4,61,,\nb,7,70,,\n",
+        "id,psa,age,note\na,4.5,61,,\nb,7,70,,\n",
+        "id,psa,age,note,\na,4,61,,\nb,7,70,,\n",
+        "id,age,note\na,61,,\nb,70,,\n",
         "id,psa,age,note\na,4.5,61,,\nb,7,70,\n",
         'id,psa,age,note\na,"4,5",61,,\nb,7,70,\n',
         "id,psa,age,note\na,4,61,fine,\nb,7,70,\n",

@@ -1,7 +1,7 @@
 """Finds each clinical variable's cells in the files, and reduces them to one value a patient."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,11 +9,24 @@ from typing import TypeVar
 
 from histo_platform.errors import SheetError
 from histo_platform.settings.clinical import ClinicalSettings
-from histo_platform.sheets import Sheet, is_missing, name_key, parse_number, read_sheet
+from histo_platform.sheets import (
+    NoColumnError,
+    SeveralWorksheetsError,
+    Sheet,
+    is_missing,
+    name_key,
+    parse_number,
+    read_sheet,
+)
 
 MAX_ROWS = 200_000
 
 _TOTALS = {"total", "totals", "grandtotal", "sum", "mean", "average", "median"}
+_ALSO_NAMED = {
+    "psa": ("PSA (ng/mL)", "PSA (ug/L)", "PSA (µg/L)"),
+    "age": ("age (years)",),
+    "ece": ("EPE",),
+}
 
 Value = TypeVar("Value")
 
@@ -48,7 +61,7 @@ class ClinicalColumns:
 
     def __init__(self, paths: Sequence[Path], settings: ClinicalSettings) -> None:
         self.settings = settings
-        self.sheets = [read_sheet(path, [settings.patient_id], settings.sheet) for path in paths]
+        self.sheets = [_read(path, settings) for path in paths]
         self.file_names = " and ".join(path.name for path in paths)
         for sheet in self.sheets:
             if len(sheet.rows) > MAX_ROWS:
@@ -79,7 +92,8 @@ class ClinicalColumns:
         """A variable's column: the mapped one ("" means none), else that of the same name."""
         if (mapped := self.mapped(name)) is not None:
             return self.require(mapped, name) if mapped else None
-        return name if any(sheet.has(name) for sheet in self.sheets) else None
+        names = (name, *_ALSO_NAMED.get(name, ()))
+        return next((n for n in names if any(sheet.has(n) for sheet in self.sheets)), None)
 
     def require(self, heading: str, setting: str) -> str:
         if any(sheet.has(heading) for sheet in self.sheets):
@@ -124,6 +138,36 @@ class ClinicalColumns:
                 if patient and (not is_missing(text) or keep(text)):
                     cells.append(Cell(patient, text, sheet.path.name, row, written))
         return cells
+
+    def filled_only_for(self, patients: Collection[str]) -> Iterator[list[Cell]]:
+        """The cells of each column that is empty for everyone else, whatever its name."""
+        for sheet, ids in zip(self.sheets, self._ids, strict=True):
+            rows = list(zip(ids, sheet.rows, sheet.row_numbers, strict=True))
+            others = [row for patient, row, _ in rows if patient and patient not in patients]
+            for i, heading in enumerate(sheet.header):
+                if others and all(is_missing(row[i]) for row in others):
+                    yield [
+                        Cell(patient, row[i], sheet.path.name, number, heading)
+                        for patient, row, number in rows
+                        if patient and not is_missing(row[i])
+                    ]
+
+
+def _read(path: Path, settings: ClinicalSettings) -> Sheet:
+    mapped = [value for _, value in settings if value and isinstance(value, str)]
+    own = [name for names in settings.baselines.values() for name in names]
+    others = [name for names in _ALSO_NAMED.values() for name in names]
+    wanted = [*ClinicalSettings.model_fields, "gleason_score", *others, *mapped, *own]
+    try:
+        return read_sheet(
+            path, [settings.patient_id], settings.sheet, [*wanted, *settings.columns.values()]
+        )
+    except (NoColumnError, SeveralWorksheetsError) as error:
+        key = "patient_id" if isinstance(error, NoColumnError) else "sheet"
+        raise SheetError(
+            f'{error} Or name yours in histo.toml, with {key} = "..." under '
+            f"[cohorts.{path.parent.name}.clinical]."
+        ) from None
 
 
 def _patient_ids(sheet: Sheet, heading: str) -> list[str]:

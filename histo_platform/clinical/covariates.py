@@ -166,7 +166,9 @@ def _contradicts(score: str, primary: int, secondary: int) -> bool:
 
 
 def _bare_score(text: str) -> str:
-    return re.sub(r"gleason|score|gs|\s", "", text.casefold())
+    """Without a tertiary pattern, which is no part of the score."""
+    score = re.sub(r"gleason|score|gs|\s", "", text.casefold())
+    return re.sub(r"[,;(]?(with)?tert(iary|\.)?(pattern)?:?[3-5]\)?$", "", score)
 
 
 def _stated_group(text: str) -> int | None:

@@ -19,7 +19,13 @@ def read_dates(cells: Sequence[Cell], order: str | None) -> list[date]:
     ]
     best = min(readings, key=lambda dates: dates.count(None))
     if None in best:
-        raise cells[best.index(None)].refusal(
+        cell = cells[best.index(None)]
+        if re.fullmatch(r"\d{5}", cell.text):
+            raise cell.refusal(
+                "is not a date, but looks like a spreadsheet's count of days. Format the column "
+                "as dates, and save the file again."
+            )
+        raise cell.refusal(
             "is not a date, or not in the day and month order of the other dates and of "
             "`date_order`. Write it as year-month-day, or leave it empty."
         )

@@ -5,7 +5,8 @@ from pathlib import Path
 from histo_platform.settings.clinical import ClinicalSettings
 from histo_platform.sheets import EXCEL_SUFFIXES
 
-_NAMES = {f"clinical{suffix}" for suffix in (".csv", ".tsv", ".txt", *EXCEL_SUFFIXES)}
+_SUFFIXES = (".csv", ".tsv", ".txt", *EXCEL_SUFFIXES)
+_NAMES = {f"clinical{suffix}" for suffix in _SUFFIXES}
 
 
 def clinical_files(cohort_folder: Path, settings: ClinicalSettings) -> list[Path]:
@@ -13,3 +14,19 @@ def clinical_files(cohort_folder: Path, settings: ClinicalSettings) -> list[Path
     if settings.files:
         return [cohort_folder / name for name in settings.files]
     return sorted(path for path in cohort_folder.glob("*") if path.name.lower() in _NAMES)
+
+
+def unread_table_notes(cohort_folder: Path, settings: ClinicalSettings) -> list[str]:
+    """In a cohort without a clinical table, points out a file that may be meant as one."""
+    tables = sorted(
+        path.name
+        for path in cohort_folder.glob("[!.~]*")
+        if path.suffix.lower() in _SUFFIXES
+        and not path.name.lower().startswith(("slides.", "layout", "readme"))
+    )
+    if not tables or clinical_files(cohort_folder, settings):
+        return []
+    return [
+        f"{tables[0]} is not read. If it is the clinical table, name it clinical"
+        f"{Path(tables[0]).suffix}, or list it under `files` in the cohort's clinical settings."
+    ]

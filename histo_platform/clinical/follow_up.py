@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import Literal
 
 from histo_platform.clinical.columns import UNITS, Cell, ClinicalColumns, per_patient, value_key
@@ -13,12 +14,15 @@ from histo_platform.settings.clinical import ClinicalSettings
 from histo_platform.sheets import decimal_mark, has_thousands, parse_number
 
 Ending = Literal["event", "censored", "competing"]
+Years = dict[str, float]
 
 MAX_YEARS = 60
+_ROUNDING_YEARS = 0.1
 PER_YEAR = {"years": 1.0, "months": 12.0, "days": 365.25}
 HOW_TO_MAP = (
     "Name the columns `event` and one of `time_years`, `time_months` and `time_days`, or set "
-    "`event`, `time` and `time_unit` in the cohort's clinical settings."
+    "`event` and either `time` and `time_unit` or `start_date` and `end_date` in the cohort's "
+    "clinical settings."
 )
 
 _PLAIN: dict[Ending, tuple[object, ...]] = {
@@ -31,19 +35,83 @@ _PLAIN: dict[Ending, tuple[object, ...]] = {
 def read_follow_up(columns: ClinicalColumns) -> tuple[dict[str, float], dict[str, Ending]]:
     """Years and endings by patient; both empty if the table has no column for either."""
     source = _time_source(columns)
-    if (source is None) != (columns.heading("event") is None):
+    timing, unfit = ("event_date", "event_time")[:: 1 if source == "end_date" else -1]
+    if source and columns.mapped(unfit):
+        raise SheetError(
+            f"Follow-up is given as `{source}`, which goes with `{timing}` and not `{unfit}`. "
+            "Correct the cohort's clinical settings."
+        )
+    has_event = columns.heading("event") or (source and columns.mapped(timing))
+    if bool(source) != bool(has_event):
         lacking = "follow-up time with a unit" if source is None else "event"
         raise SheetError(f"There is no column of {lacking} in {columns.file_names}. {HOW_TO_MAP}")
     if source is None:
         return {}, {}
-    years = _years_between_dates(columns) if source == "end_date" else _years(columns, source)
-    endings = _endings(columns)
-    _require_the_censored(columns, years, endings)
+    of_event = _time_cells(columns, source, timing) if columns.mapped(timing) else []
+    years, to_event = _times(columns, source, of_event)
+    if columns.heading("event"):
+        endings = _endings(columns)
+    else:
+        endings = dict.fromkeys(years, "censored")
+        endings.update((cell.patient_id, "event") for cell in of_event)
+    if columns.mapped(timing):
+        years = _ending_at_the_event(of_event, years, to_event, endings)
+    _require_the_censored(columns, years, endings, timing)
+    if columns.mapped(timing) is None:
+        _refuse_time_past_the_event(columns, source, timing, endings)
     return years, endings
 
 
+def _ending_at_the_event(
+    cells: list[Cell], years: Years, to_event: Years, endings: dict[str, Ending]
+) -> Years:
+    """Whoever had the event at an unknown time has no follow-up: their last contact came later."""
+    for cell in cells:
+        if endings.get(cell.patient_id) == "censored":
+            raise cell.refusal(
+                f"times an event that patient {cell.patient_id} is said not to have had. Correct "
+                "the row, or list a death of another cause under `competing_values`."
+            )
+    return {p: time for p, time in years.items() if endings.get(p) != "event"} | to_event
+
+
+def _refuse_time_past_the_event(
+    columns: ClinicalColumns, source: str, timing: str, endings: dict[str, Ending]
+) -> None:
+    """Sheets often hold both when the event came and the last contact, which can be years later."""
+    ended = {patient for patient, ending in endings.items() if ending != "censored"}
+    n_events = sum(ending == "event" for ending in endings.values())
+    for cells in columns.filled_only_for(ended):
+        if len(cells) < max(2, n_events / 2):
+            continue
+        if source != "end_date" and not _names_a_time(cells[0].column, _unit(columns, source)):
+            continue
+        try:
+            years, to_event = _times(columns, source, cells)
+        except SheetError:
+            continue  # It holds something else.
+        both = years.keys() & to_event.keys()
+        early = [p for p in both if years[p] - to_event[p] > _ROUNDING_YEARS]
+        late = [p for p in both if to_event[p] - years[p] > _ROUNDING_YEARS]
+        if len(early) > len(late):
+            heading = cells[0].column
+            quoted = json.dumps(heading, ensure_ascii=False)
+            raise SheetError(
+                f"{cells[0].file}: column '{heading}' is filled in only for patients with the "
+                f"event, and comes before the end of follow-up for {some(sorted(early))}. If it "
+                f"says when the event came, set `{timing} = {quoted}` in the "
+                f'cohort\'s clinical settings; if not, set `{timing} = ""`.'
+            )
+
+
+def _names_a_time(heading: str, unit: str) -> bool:
+    words = set(re.findall("[a-z]+", heading.lower()))
+    units = {name for name in UNITS if any(re.fullmatch(UNITS[name], word) for word in words)}
+    return units == {unit} if units else "time" in words
+
+
 def _require_the_censored(
-    columns: ClinicalColumns, years: dict[str, float], endings: dict[str, Ending]
+    columns: ClinicalColumns, years: Years, endings: dict[str, Ending], timing: str
 ) -> None:
     """A column filled in only for those with the event would leave them as the whole cohort."""
     complete = [ending for patient, ending in endings.items() if patient in years]
@@ -55,7 +123,8 @@ def _require_the_censored(
         raise SheetError(
             f"{columns.file_names}: no patient without the event has a follow-up time "
             f"({some(untimed)}), so only those with it would be analysed. Fill in each one's "
-            "last contact, in the same column."
+            "last contact, in the same column; or, if that has a column of its own, give it as "
+            f"the follow-up and this one as `{timing}` in the cohort's clinical settings."
         )
     if len(unstated := sorted(years.keys() - endings.keys())) >= more_than_a_few:
         raise SheetError(
@@ -86,21 +155,39 @@ def _time_source(columns: ClinicalColumns) -> str | None:
     return "end_date" if columns.heading("start_date") and columns.heading("end_date") else None
 
 
-def _years(columns: ClinicalColumns, source: str) -> dict[str, float]:
-    unit = columns.settings.time_unit or source.removeprefix("time_")
-    if source not in ("time", f"time_{unit}"):
-        raise SheetError(
-            f"{columns.file_names}: follow-up is given as `{source}`, but `time_unit` says "
-            f"{unit}. Remove `time_unit` from the cohort's clinical settings, or correct it."
-        )
-    heading = columns.heading(source) or ""
+def _time_cells(columns: ClinicalColumns, source: str, name: str) -> list[Cell]:
+    if source == "end_date":
+        return columns.cells(name)
+    unit = _unit(columns, source)
+    heading = columns.heading(name) or ""
     words = set(re.findall("[a-z]+", heading.lower()))
     if (named := words & PER_YEAR.keys()) and unit not in named:
         raise SheetError(
             f"{columns.file_names}: column '{heading}' is named for {named.pop()}, but the "
             f"settings say {unit}. Correct `time_unit`, or rename the column."
         )
-    cells = columns.cells(source, UNITS[unit])
+    return columns.cells(name, UNITS[unit])
+
+
+def _times(columns: ClinicalColumns, source: str, of_event: list[Cell]) -> list[Years]:
+    """Years to the end of follow-up, and to what the cells `of_event` hold."""
+    ends = [_time_cells(columns, source, source), of_event]
+    if source == "end_date":
+        return _years_between_dates(columns, ends)
+    return [_years(cells, _unit(columns, source)) for cells in ends]
+
+
+def _unit(columns: ClinicalColumns, source: str) -> str:
+    unit = columns.settings.time_unit or source.removeprefix("time_")
+    if source not in ("time", f"time_{unit}"):
+        raise SheetError(
+            f"{columns.file_names}: follow-up is given as `{source}`, but `time_unit` says "
+            f"{unit}. Remove `time_unit` from the cohort's clinical settings, or correct it."
+        )
+    return unit
+
+
+def _years(cells: list[Cell], unit: str) -> Years:
     decimal = decimal_mark(cell.text for cell in cells)
     years = []
     for cell in cells:
@@ -118,22 +205,25 @@ def _years(columns: ClinicalColumns, source: str) -> dict[str, float]:
     return per_patient(cells, years)
 
 
-def _years_between_dates(columns: ClinicalColumns) -> dict[str, float]:
+def _years_between_dates(columns: ClinicalColumns, ends: list[list[Cell]]) -> list[Years]:
     for name in ("start_date", "end_date"):
         columns.require(columns.heading(name) or name, name)
-    start_cells, end_cells = columns.cells("start_date"), columns.cells("end_date")
-    dates = read_dates(start_cells + end_cells, columns.settings.date_order)
-    starts = per_patient(start_cells, dates[: len(start_cells)])
-    ends = per_patient(end_cells, dates[len(start_cells) :])
-    return {
-        patient: _plausible(
-            (ends[patient] - starts[patient]).days / PER_YEAR["days"],
-            cell,
-            f"Follow-up began on {starts[patient]}.",
-        )
-        for cell in end_cells
-        if (patient := cell.patient_id) in starts
-    }
+    groups = [columns.cells("start_date"), *ends]
+    # Read together, so that one order of day and month holds for all.
+    dates = iter(read_dates(list(chain(*groups)), columns.settings.date_order))
+    starts, *finishes = (per_patient(cells, list(islice(dates, len(cells)))) for cells in groups)
+    return [
+        {
+            patient: _plausible(
+                (finish[patient] - starts[patient]).days / PER_YEAR["days"],
+                cell,
+                f"Follow-up began on {starts[patient]}.",
+            )
+            for cell in cells
+            if (patient := cell.patient_id) in starts
+        }
+        for cells, finish in zip(ends, finishes, strict=True)
+    ]
 
 
 def _plausible(years: float, cell: Cell, hint: str) -> float:

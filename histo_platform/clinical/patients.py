@@ -53,7 +53,7 @@ def read_clinical(cohort_folder: Path, settings: ClinicalSettings) -> Clinical:
         name: {column: _baseline_column(column, name, variables, covariates) for column in names}
         for name, names in settings.baselines.items()
     }
-    if columns.heading("event") is None:
+    if not endings and columns.heading("event") is None:
         notes.append(f"No follow-up was found in {columns.file_names}. {HOW_TO_MAP}")
     if skipped := columns.rows_without_patient():
         notes.append(
@@ -106,7 +106,8 @@ def _baseline_column(
     column: str, baseline: str, variables: dict[str, dict[str, float]], covariates: Covariates
 ) -> Variable:
     columns = covariates.columns
-    outcome = ("time", "time_years", "time_months", "time_days", "end_date", "event")
+    times = ("time", "time_years", "time_months", "time_days", "end_date")
+    outcome = (*times, "event", "event_date", "event_time")
     forbidden = {name_key(columns.mapped(name) or name) for name in outcome}
     forbidden |= set(map(name_key, ("time_years", "event", "competing_event")))
     if name_key(columns.mapped(column) or column) in forbidden:

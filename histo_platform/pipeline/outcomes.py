@@ -20,7 +20,7 @@ from histo_platform.survival.design import Cohort, Covariates
 from histo_platform.survival.saved import SavedModel
 from histo_platform.survival.validation import validate
 
-VERSION = 3
+VERSION = 4
 """Raised whenever the same inputs would give other tables."""
 
 _TYPES: dict[str, tuple[type, type[pl.DataType]]] = {
@@ -201,7 +201,8 @@ def _why_absent(name: str, empty: list[str], patients: Patients) -> str:
         )
     table = patients.tables["patients"]
     lacking = [column for column in _INPUTS.get(name, ()) if table[column].is_null().all()]
-    return f"no patient has {', '.join(lacking or empty)}"
+    remedy = ". Columns with other names need mapping in the cohort's clinical settings"
+    return f"no patient has {', '.join(lacking or empty)}{remedy * bool(lacking)}"
 
 
 def _horizon_notes(

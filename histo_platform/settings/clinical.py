@@ -34,6 +34,10 @@ class ClinicalSettings(Section):
     """The column of dates on which follow-up began, such as that of surgery."""
     end_date: str | None = None
     """The column of dates of the event or the last contact."""
+    event_date: str | None = None
+    """The column of dates of the event, where `end_date` holds the last contact of everyone."""
+    event_time: str | None = None
+    """Likewise the column of times to the event, in the unit of the follow-up times."""
     date_order: Literal["dmy", "mdy"] | None = None
     """Whether 01/02/2020 is in February (`"dmy"`) or January, where the dates leave it open."""
 
@@ -89,6 +93,8 @@ class ClinicalSettings(Section):
         given += ["dates"] if self.start_date or self.end_date else []
         if len(given) > 1:
             raise ValueError(f"follow-up is given as {' and as '.join(given)}: keep one")
+        if self.event_date and self.event_time:
+            raise ValueError("the event is timed by `event_date` and by `event_time`: keep one")
         for name in self.baselines.keys() & STANDARD_BASELINES.keys():
             raise ValueError(f"`{name}` is a built-in baseline: give yours another name")
         return self
