@@ -48,9 +48,10 @@ def p_statement(p_value: float) -> str:
 
 
 def opening_sentences(tables: Tables, exploratory: bool = False) -> list[str]:
-    """One for each baseline, and one for each external validation."""
-    sentences = [verdict(row) for row in rows_of(tables, "survival_summary")]
-    sentences += [validation_verdict(row) for row in rows_of(tables, "survival_validation")]
+    """One for each external validation, which is the sterner test, and one for each baseline."""
+    sentences = [validation_verdict(row) for row in rows_of(tables, "survival_validation")]
+    lead = "In models fitted anew on this cohort, which validate nothing: " * bool(sentences)
+    sentences += [lead + verdict(row) for row in rows_of(tables, "survival_summary")]
     if risks := rows_of(tables, "patient_risks"):
         scored = len({row["patient_id"] for row in risks})
         unjudged = (

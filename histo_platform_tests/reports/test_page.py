@@ -48,9 +48,9 @@ def full(tmp_path_factory):
 
 def test_the_page_opens_with_the_verdict_and_states_the_real_methods(full):
     written, page = full
-    assert written.sentences[0].startswith("Histology adds to grade group")
+    assert written.sentences[0].startswith("External validation of other's grade group model")
     assert page.index("Histology adds to grade group") < page.index("Who was included")
-    assert written.sentences[2].startswith("External validation of other's grade group model")
+    assert "validate nothing: Histology adds to grade group" in written.sentences[2]
     facts = ("research use", "1.1 µm", "tiny-encoder", "20 random splits", "Cause-specific", "9.9")
     assert [fact for fact in facts if fact not in page] == []
     assert "no slide with usable tiles</summary>00001" in page
