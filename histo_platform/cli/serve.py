@@ -8,8 +8,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
+from pathlib import Path
 from threading import Event
 from typing import TYPE_CHECKING
 
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 # Dagster's UI has no login, so it is never offered to other machines.
 _LOOPBACK = "127.0.0.1"
 _LAST_PUBLISH_SECONDS = 60
+_NEWS_SECONDS = 3
 
 
 @click.command()
@@ -62,12 +66,38 @@ def serve(study: Study, port: int, review_port: int | None, host: str, review_on
             if dagster:
                 say(f"  Dagster     http://{_LOOPBACK}:{port}")
             try:
-                status = dagster.wait() if dagster else Event().wait()
+                status = _follow(study, dagster, port) if dagster else Event().wait()
             except KeyboardInterrupt:
                 say("Stopping...")
         if not desk.publishing.finish(_LAST_PUBLISH_SECONDS):
             say("Every edit is saved, but SQL lacks the latest. `histo run` publishes them.")
     sys.exit(status)
+
+
+def _follow(study: Study, dagster: subprocess.Popen[bytes], port: int) -> int:
+    """Tells of each run until Dagster stops, and returns its exit status."""
+    from histo_platform.cli.rows import printable
+    from histo_platform.defs.instance import dagster_home, open_home
+    from histo_platform.defs.run_news import RunNews, arrivals_line
+
+    say(f"  Its log     {_log_file(study)}")
+    say(arrivals_line(study.settings.arrivals, datetime.now(UTC)))
+    with open_home(dagster_home(study)) as instance:
+        news = RunNews(instance, f"http://{_LOOPBACK}:{port}")
+        while dagster.poll() is None:
+            time.sleep(_NEWS_SECONDS)
+            # A database that is away for a moment must not stop the server.
+            with suppress(Exception):
+                for line in news.lines():
+                    say(printable(line))
+    if dagster.returncode:
+        last = _log_file(study).read_text(errors="replace").splitlines()[-30:]
+        say("\n".join(["Dagster has stopped. Its log ends:", *last]))
+    return dagster.returncode
+
+
+def _log_file(study: Study) -> Path:
+    return study.storage / "dagster" / "serve.log"
 
 
 @contextmanager
@@ -106,7 +136,16 @@ def _dagster(study: Study, port: int) -> Iterator[subprocess.Popen[bytes]]:
     ]
     environment = os.environ | {"DAGSTER_HOME": home, "HISTO_STUDY": str(study.root)}
     # It stops, with its children, when its input closes, which leaving this block does.
-    with subprocess.Popen(
-        command, env=environment, cwd=home, stdin=subprocess.PIPE, start_new_session=True
-    ) as dagster:
+    with (
+        _log_file(study).open("wb") as log,
+        subprocess.Popen(
+            command,
+            env=environment,
+            cwd=home,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        ) as dagster,
+    ):
         yield dagster

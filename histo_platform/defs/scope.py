@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from histo_platform.store.study import Study, open_study
 
 if TYPE_CHECKING:
     from histo_platform.pipeline.analysis import Analysis
+    from histo_platform.pipeline.classifying.predicting import Scored
 
 
 @dataclass
@@ -29,6 +30,8 @@ class Scope:
     on_progress: Callable[[Progress], None] = lambda progress: None
     on_slide: Callable[[Ingested], None] = lambda ingested: None
     analysis: "Analysis | None" = None
+    on_scoring: Callable[[str, int, int], None] = lambda what, done, total: None
+    scored: "list[Scored]" = field(default_factory=list)
 
 
 def served_study() -> Study:

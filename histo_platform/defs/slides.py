@@ -7,6 +7,7 @@ from typing import Any
 
 import dagster as dg
 
+from histo_platform.defs.failed_partitions import mark_failed
 from histo_platform.defs.metadata import evaluation, materialization, review_link, thumbnail
 from histo_platform.defs.partitions import (
     SLIDES_PER_RUN,
@@ -74,6 +75,7 @@ def slide_assets(  # type: ignore[no-untyped-def]  # Dagster would read a type a
         slide = ingested.slide
         if slide.failure:
             failed[slide.slide_id] = f"{slide.cohort}/{slide.file}: {slide.failure}"
+            mark_failed(context, slide.slide_id)
         if slide.result or slide.failure:
             yield from _events(context, scope.plan.study, slide, tiles_per_second)
         else:
@@ -125,11 +127,15 @@ def _events(
     study: Study,
     slide: PlannedSlide,
     tiles_per_second: float | None,
-) -> Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]:
+) -> Iterator[dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation]:
     key, checks = slide.slide_id, context.selected_asset_check_keys
     if READABLE.key in checks:
         yield evaluation(READABLE, key, slide.failure, dg.AssetCheckSeverity.ERROR, file=slide.file)
     if not (result := slide.result):
+        # Unlike the check's verdict, this is shown beside the partition.
+        why = {"file": slide.file, "failed because": slide.failure}
+        for asset_key in context.selected_asset_keys:
+            yield dg.AssetObservation(asset_key, partition=key, metadata=why)
         return
     overlay = result_folder(study.storage, result.result_id) / THUMBNAIL
     metadata: dict[str, dict[str, Any]] = {

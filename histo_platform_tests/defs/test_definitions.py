@@ -1,6 +1,7 @@
 """The assets, checks, sensors and schedule, on a real instance but without the daemon."""
 
 import time
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import dagster as dg
@@ -9,8 +10,10 @@ import pytest
 from histo_platform.definitions import defs
 from histo_platform.defs.automation import automation
 from histo_platform.defs.launch import open_instance
-from histo_platform.defs.partitions import register_partitions
+from histo_platform.defs.partitions import by_slide, register_partitions
+from histo_platform.defs.run_news import RunNews, arrivals_line
 from histo_platform.pipeline.planned_slide import slide_id
+from histo_platform.settings.operations import ArrivalSettings
 from histo_platform_tests.processes import wait_for
 from histo_platform_tests.threaded_worker import start_threaded_workers
 
@@ -183,6 +186,48 @@ def test_the_schedule_follows_the_settings_and_loads_what_the_sensor_leaves(serv
     assert served.launch("embed_slides", request).success
     served.settle()
     assert served.done("cluster_fractions") == {"a", "night"} and len(served.done("tiles")) == 9
+
+
+def test_a_slide_that_fails_at_night_shows_as_failed_with_its_reason_until_mended(served):
+    served.settle()
+    served.study.set(arrivals={"watch": False})
+    served.study.slide("p001.tiff").write_bytes(b"damaged")
+    served.study.slide("new.tiff").write_bytes(b"cut short")
+    keys = [slide_id("a", "p001.tiff"), slide_id("a", "new.tiff")]
+    news = RunNews(served.instance, "http://here")
+    list(news.lines())
+
+    def statuses():
+        found = served.instance.get_status_by_partition(dg.AssetKey("slides"), keys, by_slide)
+        return [found[key].value for key in keys]
+
+    run = served.launch("embed_slides", dg.RunRequest())
+    assert statuses() == ["FAILED", "FAILED"]
+    shown = {event.partition: event.metadata for event in run.asset_observations_for_node("embed")}
+    assert shown[keys[1]]["failed because"].value
+    headline, count, *failures, link = news.lines()
+    assert headline.endswith("embed_slides: failed") and link.endswith(f"/runs/{run.run_id}")
+    assert count.startswith("    2 failed") and failures[0].startswith("    a/new.tiff: ")
+
+    served.study.add_slide("new.tiff", 50)
+    served.launch("embed_slides", dg.RunRequest(tags={"dagster/partition": keys[1]}))
+    assert statuses() == ["FAILED", "MATERIALIZED"]
+    assert [line.rpartition(": ")[2] for line in news.lines()] == ["done"]
+
+
+def test_the_console_gives_the_cause_of_a_run_that_failed_as_a_whole(served):
+    served.study.add_slide("new.tiff", 50)
+    (served.study.root / "tiny.pth").write_bytes(b"not weights")
+    news = RunNews(served.instance, "http://here")
+    served.launch("embed_slides", dg.RunRequest())
+    _, cause, *_ = news.lines()
+    assert cause.startswith(f"    {served.study.root}/tiny.pth cannot be read")
+
+
+def test_the_console_says_when_the_next_load_is():
+    nightly = ArrivalSettings(watch=False, cron="0 2 * * *", timezone="Europe/Helsinki")
+    line = arrivals_line(nightly, datetime(2026, 1, 2, 0, 30, tzinfo=UTC))
+    assert line.endswith("embedded by the schedule, next on Sat 03 Jan at 02:00 Europe/Helsinki.")
 
 
 def test_a_run_whose_process_died_is_failed_and_a_living_one_is_not(served):
