@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from histo_platform.cli.options import format_option, study_option
+from histo_platform.cli.options import format_option, say, study_option
 from histo_platform.cli.rows import print_rows
 from histo_platform.errors import SettingsError
 
@@ -27,6 +27,7 @@ def sql(query: str, study: Study, style: str) -> None:
 def print_query(study: Study, query: str, style: str) -> None:
     import duckdb
 
+    from histo_platform.pipeline.freshness import lag
     from histo_platform.store.reading import open_catalog
     from histo_platform.store.snapshots import published_summary
 
@@ -34,6 +35,8 @@ def print_query(study: Study, query: str, style: str) -> None:
         from histo_platform.cli.updating import republish
 
         republish(study)
+    if behind := lag(study):
+        say(f"{behind} `histo run` brings them up to date.")
     with open_catalog(study) as catalog:
         try:
             if not catalog.extract_statements(query):

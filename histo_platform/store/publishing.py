@@ -18,7 +18,7 @@ from histo_platform.store.files import (
     unfinished_beside,
     write_json,
 )
-from histo_platform.store.snapshots import Snapshot, is_open, snapshots
+from histo_platform.store.snapshots import Snapshot, is_open, settings_id, snapshots
 from histo_platform.store.study import Study
 
 logger = logging.getLogger(__name__)
@@ -54,9 +54,8 @@ def publish(study: Study, contents: Contents, summary: dict[str, Any], uses: Seq
         draft.spare.parent.mkdir()
         shutil.copyfile(draft.file, draft.spare)
         write_json(draft.seen_file, {"stamp": draft.stamp(), "made": made})
-        write_json(
-            draft.summary_file, {**summary, "root": str(study.root), "number": latest.folder.name}
-        )
+        place = {"root": str(study.root), "number": latest.folder.name}
+        write_json(draft.summary_file, {**summary, **place, "settings_id": settings_id(study)})
         write_json(draft.uses_file, list(uses))
     _link(study, latest)
     for old, state in seen.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from histo_platform.store.files import read_json
+from histo_platform.store.files import digest, read_json
 from histo_platform.store.study import CATALOG_FILE, Study
 
 
@@ -67,6 +67,13 @@ def published_summary(study: Study) -> dict[str, Any] | None:
         return None
     summary = read_json(existing[-1].summary_file)
     return summary if summary and summary["root"] == str(study.root) else None
+
+
+def settings_id(study: Study) -> str:
+    """Of the settings that can shape the tables."""
+    return digest(
+        study.settings.model_dump(mode="json", exclude={"arrivals", "compute", "dagster"})
+    )
 
 
 def has_edits_to_carry(study: Study) -> bool:
