@@ -47,7 +47,8 @@ class ComputeSettings(Section):
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda:\d+)$")
     """`"auto"` (every GPU, else Apple's MPS, else the CPU), `"cpu"`, `"mps"` or `"cuda:N"`."""
     slide_timeout_seconds: int = Field(600, ge=1)
-    """How long a reader may make no progress before it counts as hung."""
+    """How long a reader may make no progress before it counts as hung. Loading the encoder may
+    take six times as long."""
     ray_address: str | None = Field(None, pattern=r"^(ray://)?[^\s/]+:\d+$")
     """`host:port` of a running Ray cluster to spread slides over; needs the `ray` extra."""
 

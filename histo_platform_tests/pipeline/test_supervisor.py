@@ -60,6 +60,15 @@ def test_every_device_that_the_first_worker_finds_gets_work():
     assert {device for device, _ in log} == {"cuda:0", "cuda:1", "cuda:2"}
 
 
+def test_an_encoder_that_never_loads_stops_the_run_and_blames_no_slide():
+    messages = queue.SimpleQueue()
+    messages.put(Started())
+    stuck = SimpleNamespace(send=lambda task: None, receive=messages.get)
+    with pytest.raises(HistoError, match=r"had not loaded after 0\.3 s"):
+        process(Supervisor([lambda: stuck], timeout_seconds=0.05), ["a"])
+    messages.put(Died())
+
+
 def test_an_encoder_that_dies_while_loading_stops_the_run_and_blames_no_slide():
     with pytest.raises(HistoError, match="died 3 times while loading"):
         process(Supervisor([lambda: Scripted([], loads=False)], timeout_seconds=5), ["a"])

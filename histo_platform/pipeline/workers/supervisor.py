@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from histo_platform.errors import HistoError
+from histo_platform.errors import EncoderError, HistoError
 from histo_platform.pipeline.workers.messages import (
     Died,
     Fatal,
@@ -29,6 +29,8 @@ Launch = Callable[[], Worker]
 # Enough small slides in hand to fill a GPU's batches.
 _MOST_IN_HAND = 32
 _MOST_FAILED_STARTS = 3
+# Downloading and compiling an encoder may take this many times as long as a reader is allowed.
+_LOADING_ALLOWANCE = 6
 
 
 @dataclass(eq=False)
@@ -80,6 +82,12 @@ class Supervisor:
                 if seat in self._seats:
                     yield from self._handle(seat, message, on_progress)
             for seat in list(filter(self._is_hung, self._seats)):
+                if not seat.ready:
+                    raise EncoderError(
+                        f"The encoder had not loaded after {self._allowed_seconds(seat):g} s. "
+                        "`histo doctor` checks the device and the weights. If a download is just "
+                        "slow, raise [compute] slide_timeout_seconds."
+                    )
                 yield from self._replace(seat, f"made no progress for {self._timeout_seconds} s")
 
     def close(self) -> None:
@@ -149,8 +157,11 @@ class Supervisor:
                 yield from self._replace(seat, "crashed, or ran out of memory")
 
     def _is_hung(self, seat: _Seat) -> bool:
-        silent = time.monotonic() - seat.last_heard > self._timeout_seconds
-        return silent and seat.ready and bool(seat.in_hand) and self._inbox.empty()
+        silent = time.monotonic() - seat.last_heard > self._allowed_seconds(seat)
+        return silent and bool(seat.in_hand) and self._inbox.empty()
+
+    def _allowed_seconds(self, seat: _Seat) -> float:
+        return self._timeout_seconds * (1 if seat.ready else _LOADING_ALLOWANCE)
 
     def _replace(self, seat: _Seat, what_happened: str) -> Iterator[Finished]:
         self._seats.remove(seat)
