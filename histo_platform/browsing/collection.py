@@ -11,10 +11,12 @@ from histo_platform.clustering.kmeans import unit_length
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.labelling import read_review
 from histo_platform.pipeline.review import Review, play
+from histo_platform.slides.formats import is_hidden, slide_members, suffix_of, tile_images
 from histo_platform.slides.levels import Box
 from histo_platform.store.files import digest
 from histo_platform.store.places import result_folder
 from histo_platform.store.reading import open_catalog
+from histo_platform.store.records import read_record
 from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings, read_tiles
 from histo_platform.store.snapshots import published_summary
 from histo_platform.store.study import Study
@@ -22,7 +24,7 @@ from histo_platform.store.study import Study
 Row = dict[str, Any]
 
 _SLIDES = """
-    SELECT slide_id, cohort, file, patient_id, mpp, width, height, n_tiles, result_id
+    SELECT slide_id, cohort, file, patient_id, mpp, width, height, n_tiles, result_id, content_hash
     FROM slides JOIN slide_provenance USING (slide_id) WHERE n_tiles > 0 ORDER BY cohort, file
 """
 
@@ -40,6 +42,7 @@ class EmbeddedFile:
     height: int | None
     n_tiles: int
     result_id: str
+    content_hash: str | None
     study: Study
 
     def __hash__(self) -> int:
@@ -53,6 +56,21 @@ class EmbeddedFile:
     def folder(self) -> Path:
         """Where its tiles and embeddings are stored."""
         return result_folder(self.study.storage, self.result_id)
+
+    def is_replaced(self) -> bool:
+        """Whether its file is no longer the one that its tiles were cut from."""
+        record = read_record(self.study, self.slide_id)
+        if not record or record.imported or not self.path.exists():
+            return False
+        if record.content_hash != self.content_hash:  # Embedded anew, but not yet published.
+            return True
+        path = self.path
+        members = slide_members(path) if path.is_file() else _folder_members(path)
+        stats = [member.stat() for member in members]
+        newest = max((stat.st_mtime_ns for stat in stats), default=0)
+        if suffix_of(path.name) in (".vms", ".vmu"):  # Its record counts side files too.
+            return newest > record.mtime_ns
+        return (sum(stat.st_size for stat in stats), newest) != (record.size, record.mtime_ns)
 
     def squares(self) -> np.ndarray:
         """int32 (n_tiles, 3): each tile's x, y and size in level-0 pixels."""
@@ -94,6 +112,12 @@ class EmbeddedFile:
             )
         # With overlap, the x and y of a row of `tiles` must give that very tile.
         return Tile(self, int(inside[(across + down)[inside].argmin()]))
+
+
+def _folder_members(folder: Path) -> list[Path]:
+    """Of a DICOM series, or else of ready-cut tiles."""
+    series = [p for p in folder.iterdir() if suffix_of(p.name) == ".dcm" and not is_hidden(p.name)]
+    return series or [Path(entry.path) for entry in tile_images(folder)]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 import simplejpeg
 
 from histo_platform.browsing.collection import EmbeddedFile, Tile
+from histo_platform.clinical.matching import some
 from histo_platform.errors import SlideError
 from histo_platform.slides.levels import Box
 from histo_platform.slides.opening import open_slide
@@ -64,6 +65,23 @@ def piece_jpeg(slide: EmbeddedFile, level: int, column: int, row: int) -> bytes:
     return _jpeg(area_pixels(slide, piece_area(slide, level, column, row), 2**level))
 
 
+def origin(slide: EmbeddedFile) -> tuple[int, int]:
+    """The corner of the scanned area, in level-0 pixels."""
+    with _explained(slide):
+        return _kept_open(slide, slide.path.stat().st_mtime_ns).slide.origin
+
+
+def replaced_notice(slides: list[EmbeddedFile]) -> str:
+    return (
+        f"Changed since being embedded: {some(slide.file for slide in slides)}. Such a file's "
+        "pixels may not be those of its tiles, and are shown again after the next run."
+    )
+
+
+class _ReplacedError(SlideError):
+    pass
+
+
 class _Held:
     """Closes its slide once neither the cache nor a reading thread holds it."""
 
@@ -86,7 +104,11 @@ def _open(slide: EmbeddedFile) -> Slide:
 @contextmanager
 def _explained(slide: EmbeddedFile) -> Iterator[None]:
     try:
+        if slide.is_replaced():
+            raise _ReplacedError(replaced_notice([slide]))
         yield
+    except _ReplacedError:
+        raise
     except FileNotFoundError:
         raise SlideError(
             f"There is no file {slide.file} in the slides folder of {slide.cohort}: it has been "

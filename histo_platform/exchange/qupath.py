@@ -1,19 +1,20 @@
 """Clusters and labels as GeoJSON that QuPath opens: neighbouring tiles merged, holes kept."""
 
-import colorsys
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 import shapely
-import xxhash
 
+from histo_platform.browsing.colouring import cluster_colour, label_colours, label_of
 from histo_platform.errors import SettingsError, SlideError
 from histo_platform.exchange.outcome import Outcome, failed
 from histo_platform.exchange.published import Published, check_destination
 from histo_platform.pipeline.imported import slide_frame
+from histo_platform.pipeline.review import Review
 from histo_platform.store.files import write_bytes
 
 
@@ -28,21 +29,34 @@ def export_qupath(
     check_destination(published.study, targets, overwrite)
     for slide, target in zip(published.slides, targets, strict=True):
         try:
-            _, (left, top) = slide_frame(published.study, slide.planned)
+            _, origin = slide_frame(published.study, slide.planned)
         except (SlideError, OSError) as error:
             yield failed(slide.name, error)
             continue
-        tiles = published.tiles_of(slide)
-        key = "label" if by_label else "cluster"
-        features = []
-        for part in tiles.drop_nulls(key).sort(key).partition_by(key):
-            x, y, size = (part[column].to_numpy() for column in ("x", "y", "size"))
-            name = part["label"][0] if by_label else f"Cluster {part['cluster'][0]}"
-            outline = merged_outline(x - left, y - top, int(size[0]))
-            features.append(_feature(outline, name, part["label"][0] or name, part.height))
-        collection = {"type": "FeatureCollection", "features": features}
-        write_bytes(target, json.dumps(collection, separators=(",", ":")).encode())
-        yield Outcome(slide.name, "exported", tiles[key].count())
+        content, n_tiles = geojson(published.tiles_of(slide), origin, published.review, by_label)
+        write_bytes(target, content)
+        yield Outcome(slide.name, "exported", n_tiles)
+
+
+def geojson(
+    tiles: pl.DataFrame, origin: tuple[int, int], review: Review, by_label: bool = False
+) -> tuple[bytes, int]:
+    """From `x, y, size, cluster`, in the review app's colours; and how many tiles it outlines."""
+    labels = {cluster: label_of(review, cluster) for cluster in review.nodes}
+    tiles = tiles.with_columns(
+        label=pl.col("cluster").replace_strict(labels, return_dtype=pl.String)
+    )
+    key, colours = "label" if by_label else "cluster", label_colours(review)
+    features = []
+    for part in tiles.drop_nulls(key).sort(key).partition_by(key):
+        x, y, size = (part[column].to_numpy() for column in ("x", "y", "size"))
+        cluster, label = part["cluster"][0], part["label"][0]
+        name = label if by_label else f"Cluster {cluster}"
+        colour = colours[label] if label else cluster_colour(cluster)
+        outline = merged_outline(x - origin[0], y - origin[1], int(size[0]))
+        features.append(_feature(outline, name, label or name, colour, part.height))
+    collection = {"type": "FeatureCollection", "features": features}
+    return json.dumps(collection, separators=(",", ":")).encode(), tiles[key].count()
 
 
 def merged_outline(x: np.ndarray, y: np.ndarray, size: int) -> shapely.Geometry:
@@ -57,16 +71,16 @@ def merged_outline(x: np.ndarray, y: np.ndarray, size: int) -> shapely.Geometry:
     return shapely.orient_polygons(merged)
 
 
-def _feature(outline: shapely.Geometry, name: str, label: str, n_tiles: int) -> dict[str, Any]:
-    hue = xxhash.xxh32_intdigest(label.encode()) / 2**32
-    colour = [round(255 * value) for value in colorsys.hsv_to_rgb(hue, 0.85, 0.85)]
+def _feature(
+    outline: shapely.Geometry, name: str, label: str, colour: str, n_tiles: int
+) -> dict[str, Any]:
     return {
         "type": "Feature",
         "geometry": json.loads(shapely.to_geojson(outline)),
         "properties": {
             "objectType": "annotation",
             "name": name,
-            "classification": {"name": label, "color": colour},
+            "classification": {"name": label, "color": list(bytes.fromhex(colour[1:]))},
             "isLocked": True,
             "measurements": {"Tiles": n_tiles},
         },

@@ -4,6 +4,7 @@ import unicodedata
 from datetime import UTC, datetime
 from typing import Any
 
+from histo_platform.clinical.matching import counted
 from histo_platform.errors import LabelConflict, SettingsError
 from histo_platform.pipeline.review import UNLABELLED, ClusterNode, Review, play
 from histo_platform.store.label_log import Action, Edit, append_edit, editing, read_edits
@@ -96,10 +97,19 @@ def editable(
     if unseen:
         now = f"labelled '{node.label}'" if node.label else "unlabelled"
         raise LabelConflict(
-            f"{unseen[-1].reviewer} edited cluster {cluster} at {unseen[-1].time}, and it is "
+            f"{unseen[-1].reviewer} edited cluster {cluster} {_ago(unseen[-1])}, and it is "
             f"{now}{', as an artefact' * node.artefact}. Nothing was changed."
         )
     return node
+
+
+def _ago(edit: Edit) -> str:
+    """Not a time of day, since the reviewer's time zone need not be the server's."""
+    seconds = (datetime.now(UTC) - datetime.fromisoformat(edit.time)).total_seconds()
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= length:
+            return f"{counted(int(seconds // length), unit)} ago"
+    return "just now"
 
 
 def record(

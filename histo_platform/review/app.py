@@ -8,7 +8,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from histo_platform.errors import HistoError, LabelConflict
-from histo_platform.review import cluster_pages, edits, slide_pages, study_pages
+from histo_platform.review import cluster_pages, downloads, edits, slide_pages, study_pages
 from histo_platform.review.desk import Desk
 from histo_platform.review.guard import guarded
 from histo_platform.review.visit import endpoint, templates
@@ -22,6 +22,7 @@ _PAGES = {
     "/slides/{slide_id}": slide_pages.viewer,
     "/slides/{slide_id}/thumbnail": slide_pages.thumbnail,
     "/slides/{slide_id}/legend": slide_pages.legend,
+    "/slides/{slide_id}/qupath": downloads.for_qupath,
     "/slides/{slide_id}/tile": slide_pages.chosen_tile,
     "/slides/{slide_id}/tiles/{tile_id:int}": slide_pages.tile_picture,
     f"/slides/{{slide_id}}/pixels/{_PIECE}": slide_pages.piece,

@@ -5,6 +5,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from histo_platform.browsing.colouring import label_colours, label_of, labels_in_order
 from histo_platform.browsing.galleries import draw_gallery
 from histo_platform.browsing.membership import take_census
+from histo_platform.browsing.pictures import replaced_notice
 from histo_platform.pipeline.splitting import MOST_PARTS
 from histo_platform.review.progress import measure_progress, next_cluster
 from histo_platform.review.visit import Visit, tile_address
@@ -21,6 +22,8 @@ def gallery(visit: Visit) -> Response:
     if not review.nodes:
         return visit.show("waiting")
     drawn = draw_gallery(collection, review, cluster, visit.asked.draw)
+    slides = dict.fromkeys(shown.tile.slide for row in drawn.rows.values() for shown in row)
+    replaced = [slide for slide in slides if slide.is_replaced()]
     names = list(review.nodes)
     place = names.index(cluster)
     # After undoing a split and making another, the tables' `7.2` is not the one on the screen.
@@ -30,7 +33,8 @@ def gallery(visit: Visit) -> Response:
         node=review.nodes[cluster],
         gallery=drawn,
         published=collection.clusters.get(cluster, {}) if is_published else {},
-        has_pixels=any(s.tile.slide.path.exists() for row in drawn.rows.values() for s in row),
+        has_pixels=any(slide.path.exists() for slide in slides),
+        replaced=replaced and replaced_notice(replaced),
         progress=measure_progress(review, take_census(collection, review).by_leaf()),
         labels=labels_in_order(review),
         colours=label_colours(review),

@@ -53,12 +53,20 @@ def read_records(study: Study) -> dict[str, SlideRecord]:
     folder = _folder(study)
     records = {}
     for name in os.listdir(folder) if folder.exists() else []:  # noqa: PTH208
-        if name.endswith(".json") and (fields := read_json(f"{folder}/{name}")):
-            result = fields.pop("result")
-            records[fields["slide_id"]] = SlideRecord(
-                **fields, result=SlideResult(**result) if result else None
-            )
+        if name.endswith(".json") and (record := _read(f"{folder}/{name}")):
+            records[record.slide_id] = record
     return records
+
+
+def read_record(study: Study, slide_id: str) -> SlideRecord | None:
+    return _read(f"{_folder(study)}/{slide_id}.json")
+
+
+def _read(path: str) -> SlideRecord | None:
+    if not (fields := read_json(path)):
+        return None
+    result = fields.pop("result")
+    return SlideRecord(**fields, result=SlideResult(**result) if result else None)
 
 
 def commit_record(study: Study, record: SlideRecord) -> None:

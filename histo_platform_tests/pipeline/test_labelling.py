@@ -92,7 +92,7 @@ def test_two_reviewers_do_not_overwrite_each_other_unawares(done):
     study = done.open()
     seen = read_review(study).nodes["0"].version
     label_cluster(study, "0", "benign", "ann", seen)
-    with pytest.raises(LabelConflict, match=r"ann edited cluster 0.*'benign'"):
+    with pytest.raises(LabelConflict, match=r"ann edited cluster 0 just now.*'benign'"):
         label_cluster(study, "0", "cancer", "bo", seen)
     assert clusters(done, "label", "0", "cancer", reviewer="bo").exit_code == 1
     assert clusters(done, "label", "0", "cancer", "--overwrite", reviewer="bo").exit_code == 0

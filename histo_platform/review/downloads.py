@@ -1,0 +1,23 @@
+"""Files that a reviewer takes away."""
+
+from pathlib import PurePosixPath
+from urllib.parse import quote
+
+import polars as pl
+from starlette.responses import Response
+
+from histo_platform.browsing import pictures
+from histo_platform.browsing.overlays import tile_groups
+from histo_platform.exchange.qupath import geojson
+from histo_platform.review.visit import Visit
+
+
+def for_qupath(visit: Visit) -> Response:
+    """As `histo export qupath` writes it, with the edits that the tables may not have yet."""
+    slide, review = visit.slide, visit.review
+    clusters = pl.Series(tile_groups(review, slide, "cluster"), dtype=pl.String)
+    tiles = pl.DataFrame(slide.squares(), ["x", "y", "size"], orient="row")
+    content, _ = geojson(tiles.with_columns(cluster=clusters), pictures.origin(slide), review)
+    name = quote(f"{PurePosixPath(slide.file).stem}.geojson", safe="")
+    headers = {"content-disposition": f"attachment; filename*=UTF-8''{name}"}
+    return Response(content, media_type="application/geo+json", headers=headers)
