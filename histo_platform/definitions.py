@@ -3,16 +3,18 @@
 import dagster as dg
 
 from histo_platform.defs.automation import automation
+from histo_platform.defs.classifiers import classifiers, tile_predictions
 from histo_platform.defs.cohorts import cohort_assets
-from histo_platform.defs.jobs import analyse_cohorts, embed_slides
+from histo_platform.defs.jobs import analyse_cohorts, embed_slides, score_tiles, train_classifier
+from histo_platform.defs.pretraining import pretrain_encoder, pretraining_asset
 from histo_platform.defs.scope import scope_resource
 from histo_platform.defs.slides import slide_assets
 
 sensors, schedules = automation()
 
 defs = dg.Definitions(
-    assets=[slide_assets, cohort_assets],
-    jobs=[embed_slides, analyse_cohorts],
+    assets=[slide_assets, cohort_assets, classifiers, tile_predictions, pretraining_asset],
+    jobs=[embed_slides, analyse_cohorts, train_classifier, score_tiles, pretrain_encoder],
     sensors=sensors,
     schedules=schedules,
     resources={"scope": scope_resource},

@@ -13,6 +13,11 @@ _DISTINCT = (
     *("#1f77d0", "#16a34a", "#f5b700", "#e8590c", "#0fb5c9"),
     *("#8a5a2b", "#9bc53d", "#b91c1c", "#23337a", "#d946ef"),
 )
+# From blue through pale to red, which reads in the same order without red-green vision.
+_HEAT = (
+    *("#1d3f9e", "#2f6fc4", "#55a0dc", "#93cbe8", "#d3ebee"),
+    *("#fdf0a6", "#fdc65b", "#f78d2d", "#e04a17", "#a80f0f"),
+)
 _GOLDEN_TURN = 0.381966
 
 
@@ -33,7 +38,7 @@ def label_of(review: Review, cluster: str | None) -> str | None:
 
 
 def label_colours(review: Review) -> dict[str, str]:
-    return _in_turn(labels_in_order(review)) | {ARTEFACT: _ARTEFACT_COLOUR}
+    return in_turn(labels_in_order(review)) | {ARTEFACT: _ARTEFACT_COLOUR}
 
 
 def cluster_colour(cluster: str) -> str:
@@ -53,13 +58,18 @@ def colours_of(
         colours = label_colours(review)
     elif by == "annotation":
         # An annotation shares the colour of the label of the same name.
-        colours = _in_turn([*labels_in_order(review), *collection.annotation_labels])
+        colours = in_turn([*labels_in_order(review), *collection.annotation_labels])
     else:
-        colours = _in_turn(slide.cohort for slide in collection.slides.values())
+        colours = in_turn(slide.cohort for slide in collection.slides.values())
     return {name: colour for name, colour in colours.items() if name in present}
 
 
-def _in_turn(names: Iterable[str]) -> dict[str, str]:
+def heat_colours() -> dict[str, str]:
+    """For each tenth of the range from 0 to 1."""
+    return {f"{n / 10:g}\N{EN DASH}{(n + 1) / 10:g}": colour for n, colour in enumerate(_HEAT)}
+
+
+def in_turn(names: Iterable[str]) -> dict[str, str]:
     return {name: _nth_colour(n) for n, name in enumerate(dict.fromkeys(names))}
 
 

@@ -1,16 +1,18 @@
-"""A slide's tiles, coloured by cluster, label or annotation."""
+"""A slide's tiles, coloured by cluster, label, annotation or a classifier's prediction."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from histo_platform.browsing.collection import Collection, EmbeddedFile, query
-from histo_platform.browsing.colouring import colours_of, label_of
+from histo_platform.browsing.colouring import colours_of, heat_colours, in_turn, label_of
 from histo_platform.browsing.membership import assignment_of
 from histo_platform.pipeline.review import Review
 from histo_platform.slides.levels import Box
 
 OVERLAYS = ("cluster", "label", "annotation")
+BY_CLASSIFIER = "classifier:"
 # Close up, the colour moves to a tile's edge and leaves the stain as it is.
 _OPACITY_FAR, _OPACITY_EDGE = 140, 230
 _NEAR_PX, _EDGE_PX = 80, 4
@@ -23,6 +25,7 @@ class Overlay:
     group: np.ndarray
     """(n,), into `colours`."""
     colours: dict[str, str]
+    title: str = ""
 
     def counts(self) -> dict[str, int]:
         counts = np.bincount(self.group, minlength=len(self.colours))
@@ -52,7 +55,13 @@ class Overlay:
         return picture
 
 
+def overlays_of(collection: Collection) -> tuple[str, ...]:
+    return (*OVERLAYS, *(BY_CLASSIFIER + name for name in _applied_classes(collection)))
+
+
 def make_overlay(collection: Collection, review: Review, slide: EmbeddedFile, by: str) -> Overlay:
+    if by.startswith(BY_CLASSIFIER):
+        return _predictions(collection, slide, by.removeprefix(BY_CLASSIFIER))
     groups = tile_groups(review, slide, by)
     colours = colours_of(by, groups, collection, review)
     numbers = {name: number for number, name in enumerate(colours)}
@@ -73,3 +82,27 @@ def tile_groups(review: Review, slide: EmbeddedFile, by: str) -> list[str | None
         return clusters
     labels = {cluster: label_of(review, cluster) for cluster in set(clusters)}
     return [labels[cluster] for cluster in clusters]
+
+
+@lru_cache(maxsize=1)
+def _applied_classes(collection: Collection) -> dict[str, list[str]]:
+    rows = query(collection.study, "FROM classifiers WHERE applied ORDER BY classifier")
+    return {row["classifier"]: row["classes"] for row in rows}
+
+
+def _predictions(collection: Collection, slide: EmbeddedFile, classifier: str) -> Overlay:
+    """A heat map of the positive class's score; with more classes, the likeliest one."""
+    classes = _applied_classes(collection)[classifier]
+    sql = "SELECT tile_id, label, score FROM tile_predictions WHERE slide_id = ? AND classifier = ?"
+    rows = query(slide.study, sql, slide.slide_id, classifier)
+    squares = slide.squares()[[row["tile_id"] for row in rows]]
+    if len(classes) > 2:
+        group = np.array([classes.index(row["label"]) for row in rows], int)
+        return Overlay(squares, group, in_turn(classes) if rows else {}, "Likeliest class")
+    colours = heat_colours()
+    # In float32, as stored, so that 14 of 20 neighbours is 0.7 and not just under it.
+    edges = (np.arange(1, len(colours)) / len(colours)).astype(np.float32)
+    group = np.digitize(np.array([row["score"] for row in rows], np.float32), edges)
+    return Overlay(
+        squares, group, colours if rows else {}, f"Score for {classes[1]}, not {classes[0]}"
+    )

@@ -8,11 +8,13 @@ import click
 from histo_platform import __version__
 from histo_platform.cli import (
     browse,
+    classifier,
     clusters,
     demo,
     exchange,
     init,
     maintenance,
+    pretrain,
     run,
     serve,
     sql,
@@ -52,6 +54,8 @@ class Commands(click.Group):
         exchange.export,
         exchange.import_,
         exchange.regions,
+        classifier.classifier,
+        pretrain.pretrain,
         maintenance.doctor,
         maintenance.gc,
     ],

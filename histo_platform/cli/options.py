@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,15 +18,24 @@ def _open(context: click.Context, option: click.Parameter, folder: Path) -> Stud
     return open_study(folder)
 
 
-study_option = click.option(
+def _open_if_any(context: click.Context, option: click.Parameter, folder: Path) -> Study | None:
+    from histo_platform.store.study import is_study
+
+    is_named = context.get_parameter_source("study") != click.core.ParameterSource.DEFAULT
+    return _open(context, option, folder) if is_named or is_study(folder) else None
+
+
+_study_option = partial(
+    click.option,
     "--study",
     type=click.Path(path_type=Path),
     envvar="HISTO_STUDY",
     default=".",
     metavar="DIR",
-    callback=_open,
     help="The study's folder.  [default: $HISTO_STUDY, else the current folder]",
 )
+study_option = _study_option(callback=_open)
+optional_study_option = _study_option(callback=_open_if_any)
 
 format_option = click.option(
     "--format",

@@ -17,7 +17,7 @@ from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.workers.messages import Progress
 
-_LINE_EVERY_SECONDS = 15
+LINE_EVERY_SECONDS = 15
 
 
 def rough_time(seconds: float) -> str:
@@ -98,7 +98,7 @@ class SlideProgress(logging.Handler):
         if rate := self._stopwatch.tiles_per_second:
             text += f", {rate:,.0f} tiles/s, about {rough_time((total - done) / rate)} left"
         self._bar.update(self._task, description=text, completed=done, total=max(total, 1))
-        is_due = time.monotonic() - self._last_line > _LINE_EVERY_SECONDS
+        is_due = time.monotonic() - self._last_line > LINE_EVERY_SECONDS
         if is_due and not self._console.is_terminal:
             self._last_line = time.monotonic()
             self._print(text)

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from histo_platform.cli.rows import print_rows, printable
+from histo_platform.pipeline.classifying.applied import current_scorings, unscored
 from histo_platform.pipeline.plan import CohortPlan, Plan
 
 _STATUSES = ("ok", "empty", "failed", "duplicate")
@@ -28,15 +29,18 @@ def print_summary(plan: Plan, style: str) -> None:
     if rows or style != "table":
         columns = ("cohort", "slides", *_STATUSES, "pending", "tiles", "patients", "state")
         print_rows(columns, rows, style)
-    paragraphs = [_cohort_lines(plan, cohort) for cohort in plan.cohorts] + [_study_lines(plan)]
+    paragraphs = [_cohort_lines(plan, cohort) for cohort in plan.cohorts]
+    paragraphs += [_classifier_lines(plan), _study_lines(plan)]
     for lines in filter(None, paragraphs):
         click.echo("\n" + "\n".join(map(printable, lines)), err=style != "table")
 
 
 def has_faults(plan: Plan) -> bool:
     summaries = [_published(plan, cohort) for cohort in plan.cohorts]
-    return any(summary.get("failed") or summary.get("faults") for summary in summaries) or any(
-        cohort.held or cohort.pending for cohort in plan.cohorts
+    return (
+        any(summary.get("failed") or summary.get("faults") for summary in summaries)
+        or any(cohort.held or cohort.pending for cohort in plan.cohorts)
+        or bool(_classifier_lines(plan))
     )
 
 
@@ -58,6 +62,14 @@ def _cohort_lines(plan: Plan, cohort: CohortPlan) -> list[str]:
     if "index.html" in summary.get("report_files", []):
         lines.append(f"Report: {plan.study.report_folder(cohort.name) / 'index.html'}")
     return [f"{cohort.name}:", *(f"  {line}" for line in lines)] if lines else []
+
+
+def _classifier_lines(plan: Plan) -> list[str]:
+    lines = [f"Error: {fault}" for fault in current_scorings(plan.study, plan.space)[1]]
+    return lines + [
+        f"{scoring.name} has yet to score {len(slides):,} slides, such as {slides[0].file}."
+        for scoring, slides in unscored(plan)
+    ]
 
 
 def _study_lines(plan: Plan) -> list[str]:

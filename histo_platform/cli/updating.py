@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from histo_platform.cli.options import say, say_waiting
 from histo_platform.cli.summary import has_faults, print_summary
 from histo_platform.errors import EncoderError, storage_error
+from histo_platform.pipeline.classifying.applied import unscored
 from histo_platform.pipeline.cluster_model import check_frozen
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.store.study import Study
 
 if TYPE_CHECKING:
+    from histo_platform.pipeline.classifying.predicting import Scored
     from histo_platform.pipeline.planned_slide import PlannedSlide
 
 
@@ -31,8 +33,10 @@ def update_study(
                 republish(study)
                 raise
             plan = make_plan(study)
-        else:
+        elif not unscored(plan):
             say("Nothing to do: the study is up to date.")
+        if score_tiles(plan):
+            plan = make_plan(study)
     print_summary(plan, style)
     return int(has_faults(plan))
 
@@ -42,6 +46,22 @@ def republish(study: Study) -> None:
 
     say("Publishing the tables...")
     refresh(study, say_waiting)
+
+
+def score_tiles(plan: Plan) -> list[Scored]:
+    """With every applied classifier, and publish. The caller holds the writer's lock."""
+    if not unscored(plan):
+        return []
+    from histo_platform.cli.meter import Meter
+    from histo_platform.defs.launch import open_instance, run_scoring
+    from histo_platform.defs.scope import Scope
+
+    with Meter() as meter, open_instance(plan) as instance:
+        run_scoring(instance, scope := Scope(plan, on_scoring=meter))
+        for one in scope.scored:
+            if one.failure:
+                meter.say(f"{one.classifier} could not score {one.file}: {one.failure}")
+    return scope.scored
 
 
 def _run_jobs(plan: Plan, due: list[PlannedSlide], confirmed: tuple[str, ...]) -> None:

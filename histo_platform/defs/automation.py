@@ -8,11 +8,12 @@ import dagster as dg
 
 from histo_platform.defs.abandoned import UNDER_WAY, fail_abandoned_runs
 from histo_platform.defs.cohorts import cohorts_due
-from histo_platform.defs.jobs import analyse_cohorts, embed_slides, slide_run_config
+from histo_platform.defs.jobs import analyse_cohorts, embed_slides, score_tiles, slide_run_config
 from histo_platform.defs.partitions import in_batches, range_tags, register_partitions
 from histo_platform.defs.scope import served_study
 from histo_platform.errors import HistoError
 from histo_platform.pipeline.arrivals import unsettled
+from histo_platform.pipeline.classifying.applied import current_scorings, unscored
 from histo_platform.pipeline.cluster_model import check_frozen
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.pipeline.planned_slide import cohort_key
@@ -32,6 +33,7 @@ def automation() -> tuple[list[dg.SensorDefinition], list[dg.ScheduleDefinition]
     sensors = [
         _sensor(new_slides, embed_slides, arrivals),
         _sensor(changed_cohorts, analyse_cohorts, arrivals),
+        _sensor(unscored_slides, score_tiles, arrivals),
     ]
     status = dg.DefaultScheduleStatus
     schedule = dg.ScheduleDefinition(
@@ -95,6 +97,20 @@ def changed_cohorts(context: dg.SensorEvaluationContext, plan: Plan) -> Tick:
     # With no cohort to name, as when one was removed, the clusters alone publish the tables.
     publish_only = dg.RunRequest(asset_selection=[dg.AssetKey("clusters")], asset_check_keys=[])
     return _pause(context, plan, work) or requests or publish_only
+
+
+def unscored_slides(context: dg.SensorEvaluationContext, plan: Plan) -> Tick:
+    """Score newly embedded slides with the classifiers that `histo classifier predict` applied."""
+    if not (due := unscored(plan)):
+        faults = current_scorings(plan.study, plan.space)[1]
+        return dg.SkipReason(" ".join(faults) or "No slide waits for a classifier.")
+    # It holds the study's lock, so the cohorts' tables come first.
+    if any(
+        _is_busy(context.instance, job.name) for job in (embed_slides, analyse_cohorts, score_tiles)
+    ):
+        return dg.SkipReason("Waiting for another run.")
+    work = digest([(scoring.id, [slide.slide_id for slide in slides]) for scoring, slides in due])
+    return _pause(context, plan, work) or dg.RunRequest()
 
 
 def _sensor(

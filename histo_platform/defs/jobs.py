@@ -1,7 +1,8 @@
-"""The two jobs that the sensors, the schedule and `histo run` all launch."""
+"""The jobs. The sensors, the schedule and `histo run` all launch the same ones."""
 
 import dagster as dg
 
+from histo_platform.defs.classifiers import classifiers, tile_predictions
 from histo_platform.defs.cohorts import cohort_assets
 from histo_platform.defs.slides import slide_assets
 
@@ -17,6 +18,18 @@ analyse_cohorts = dg.define_asset_job(
     description="Update the clusters and every stale cohort, then publish the tables.",
     # Ahead of queued batches, so that a finished cohort does not wait for another's slides.
     run_tags={"dagster/priority": "1"},
+)
+
+train_classifier = dg.define_asset_job(
+    "train_classifier",
+    selection=[classifiers],
+    description="Train and test a classifier. Name its sets in the Launchpad.",
+)
+
+score_tiles = dg.define_asset_job(
+    "score_tiles",
+    selection=[tile_predictions],
+    description="Score the slides that an applied classifier has not seen.",
 )
 
 

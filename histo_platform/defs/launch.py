@@ -9,7 +9,7 @@ from histo_platform.definitions import defs
 from histo_platform.defs.abandoned import alive, fail_abandoned_runs
 from histo_platform.defs.cohorts import cohorts_due
 from histo_platform.defs.instance import dagster_home, open_home
-from histo_platform.defs.jobs import analyse_cohorts, embed_slides, slide_run_config
+from histo_platform.defs.jobs import analyse_cohorts, embed_slides, score_tiles, slide_run_config
 from histo_platform.defs.partitions import in_batches, range_tags, register_partitions
 from histo_platform.defs.scope import Scope
 from histo_platform.pipeline.plan import Plan
@@ -37,6 +37,10 @@ def run_cohorts(instance: dg.DagsterInstance, plan: Plan) -> None:
     for name in sorted({c.name for c in [*cohorts_due(instance, plan), *plan.faulty_cohorts()]}):
         tags = {"dagster/partition": cohort_key(name)}
         _execute(instance, analyse_cohorts.name, scope, {}, tags)
+
+
+def run_scoring(instance: dg.DagsterInstance, scope: Scope) -> None:
+    _execute(instance, score_tiles.name, scope, {}, {})
 
 
 def _execute(

@@ -15,29 +15,19 @@ import simplejpeg
 
 from histo_platform.errors import SettingsError, SlideError
 from histo_platform.exchange.outcome import Outcome, failed
-from histo_platform.exchange.pixels import open_planned, read_square
 from histo_platform.exchange.published import Published, check_destination
 from histo_platform.machine import cpu_count
+from histo_platform.pipeline.labelled_tiles import labelled_tiles
+from histo_platform.pipeline.pixels import open_planned, read_square
 from histo_platform.sheets import inert
 from histo_platform.slides.formats import is_hidden
 from histo_platform.slides.slide import Slide
 from histo_platform.store.files import digest
-from histo_platform.store.reading import open_catalog
 
 SHEET = "labels.csv"
 _COLUMNS = ("path", "label", "cohort", "patient_id", "slide_id", "tile_id", "x", "y", "size")
 _JPEG_QUALITY = 95
 _WINDOWS_DEVICES = re.compile(r"(?i)con|prn|aux|nul|(com|lpt)\d")
-
-_LABELLED = """
-    SELECT label, cohort, coalesce(slides.patient_id, cores.patient_id) AS patient_id,
-        slide_id, tile_id, tiles.x, tiles.y, size
-    FROM {table} JOIN tiles USING (slide_id, tile_id) JOIN slides USING (slide_id)
-        LEFT JOIN cores USING (slide_id, core)
-    WHERE label IS NOT NULL AND slide_id IN (SELECT unnest($slides))
-    QUALIFY row_number() OVER (PARTITION BY label ORDER BY hash(slide_id, tile_id)) <= $most
-    ORDER BY slide_id, tile_id
-"""
 
 
 def export_tiles(
@@ -50,10 +40,7 @@ def export_tiles(
     if out.exists() and not all(is_hidden(path.name) for path in out.iterdir()):
         raise SettingsError(f"{out} is not empty. A dataset needs a new or empty folder.")
     slides = {slide.planned.slide_id: slide for slide in published.slides}
-    query = _LABELLED.format(table="tile_annotations" if from_annotations else "tile_labels")
-    with open_catalog(study, spare=True) as catalog:
-        chosen = catalog.sql(query, params={"slides": list(slides), "most": per_label or 2**62})
-        tiles = pl.DataFrame(chosen.to_arrow_table())
+    tiles = labelled_tiles(study, list(slides), from_annotations, per_label)
     if tiles.is_empty():
         raise SettingsError(
             "No tile has a label. Label clusters with `histo clusters label`, or export annotated "

@@ -15,8 +15,8 @@ from histo_platform.errors import HistoError, SettingsError
 from histo_platform.exchange import compatibility
 from histo_platform.exchange.layouts import Header, Layout
 from histo_platform.exchange.outcome import Outcome, failed
-from histo_platform.exchange.pixels import open_planned
 from histo_platform.pipeline.imported import IMPORTED, import_recipe, slides_of_imports
+from histo_platform.pipeline.pixels import open_planned
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
 from histo_platform.pipeline.recipe import result_id

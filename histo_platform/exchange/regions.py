@@ -19,9 +19,9 @@ from histo_platform.encoders import load_encoder
 from histo_platform.encoders.normalization import Normalization, pool_statistics, tile_statistics
 from histo_platform.errors import EncoderError, SettingsError, SlideError
 from histo_platform.exchange.outcome import Outcome, failed
-from histo_platform.exchange.pixels import open_planned, read_square
 from histo_platform.exchange.region_sheet import Region, read_regions
 from histo_platform.machine import cpu_count
+from histo_platform.pipeline.pixels import open_planned, read_square
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.regions import region_encoder_id

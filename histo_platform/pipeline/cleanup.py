@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from histo_platform.pipeline.classifying.applied import current_scorings
+from histo_platform.pipeline.recipe import embedding_space
 from histo_platform.store import places
+from histo_platform.store.classifiers import read_applied
 from histo_platform.store.files import UNFINISHED, read_json, remove_folder
 from histo_platform.store.label_log import read_edits
 from histo_platform.store.models import read_coverage
@@ -29,9 +32,11 @@ def collect_garbage(study: Study, dry_run: bool = False) -> list[Freed]:
     current = snapshots(study)[-1:] if dry_run else snapshots(study)
     used = {place for snapshot in current for place in read_json(snapshot.uses_file) or []}
     used |= region_places(study)
+    scorings = current_scorings(study, embedding_space(study))[0] if read_applied(study) else []
     for record in read_records(study).values():
         if record.result:
             used.add(places.result_place(record.result.result_id))
+            used.update(scoring.place(record.result.result_id) for scoring in scorings)
     for model_id in {edit.model_id for edit in read_edits(study)}:
         if labelled := read_coverage(study, model_id):
             used |= {
@@ -45,10 +50,11 @@ def collect_garbage(study: Study, dry_run: bool = False) -> list[Freed]:
     superseded = {
         "tiles and embeddings": unused(f"{places.RESULTS}/result=*"),
         "cluster assignments": unused(f"{places.ASSIGNMENTS}/*/result=*"),
+        "tile predictions": unused(f"{places.PREDICTIONS}/*/result=*"),
         "cohort tables": unused(f"{places.TABLES}/[!.]*"),
         "unfinished writes": [
             path
-            for parent in ("", "*/", f"{places.ASSIGNMENTS}/[!.]*/")
+            for parent in ("", "*/", f"{places.ASSIGNMENTS}/[!.]*/", f"{places.PREDICTIONS}/[!.]*/")
             for path in storage.glob(f"{parent}{UNFINISHED}*")
         ],
     }

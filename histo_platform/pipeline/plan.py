@@ -15,11 +15,13 @@ from histo_platform.clinical.files import clinical_files
 from histo_platform.errors import SettingsError, SheetError
 from histo_platform.pipeline.imported import import_recipe, import_refusal, pair_imports
 from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
+from histo_platform.pipeline.pretraining_rows import pretraining_stamp
 from histo_platform.pipeline.recipe import embedding_space, recipes_for
 from histo_platform.pipeline.review import Review, play
 from histo_platform.pipeline.slide_sheet import SlideSheet, Stated, read_slide_sheet
 from histo_platform.pipeline.vanished import OUT_OF_SIGHT, Vanished, find_vanished, stamps_of
 from histo_platform.slides.formats import SlideFile, find_slides
+from histo_platform.store.classifiers import classifiers_stamp
 from histo_platform.store.files import digest, hash_files
 from histo_platform.store.label_log import Edit, read_edits
 from histo_platform.store.models import ModelState, read_model, read_state
@@ -105,6 +107,11 @@ class Plan:
         return digest(ANALYSIS_VERSION, self.space, settings, asdict(self.models), len(self.edits))
 
     @cached_property
+    def training_id(self) -> str:
+        """Changes with the tables of classifiers and pre-training, which no cohort depends on."""
+        return digest(classifiers_stamp(self.study), pretraining_stamp(self.study))
+
+    @cached_property
     def published(self) -> dict[str, Any] | None:
         return published_summary(self.study)
 
@@ -122,6 +129,7 @@ class Plan:
         return (
             not self.published
             or self.published["shared_id"] != self.shared_id
+            or self.published.get("training_id") != self.training_id
             or list(self.published["cohorts"]) != [cohort.name for cohort in self.cohorts]
             or bool(self.stale_cohorts())
             or has_edits_to_carry(self.study)

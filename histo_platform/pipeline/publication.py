@@ -7,16 +7,19 @@ from dataclasses import asdict
 from typing import Any
 
 from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.pipeline.classifying.rows import classifier_rows, prediction_places
 from histo_platform.pipeline.cluster_checks import clusters_follow_origin, far_from_centroids
 from histo_platform.pipeline.cluster_model import ModelUpdate
 from histo_platform.pipeline.cluster_rows import cluster_rows, history_rows
 from histo_platform.pipeline.cohort_state import CohortState
 from histo_platform.pipeline.plan import Plan
+from histo_platform.pipeline.pretraining_rows import pretraining_rows
 from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import Entry, usable
 from histo_platform.pipeline.suggestions import suggest_labels
 from histo_platform.store import places
 from histo_platform.store.catalog import Contents
+from histo_platform.store.classifiers import read_scores
 from histo_platform.store.code_version import code_version
 from histo_platform.store.files import write_bytes
 from histo_platform.store.models import ClusterModel, Coverage, write_coverage
@@ -31,6 +34,7 @@ def publish_study(
     plan: Plan, clusters: ModelUpdate, review: Review, cohorts: list[CohortState]
 ) -> Row:
     study, model = plan.study, clusters.model
+    training_id = plan.training_id  # Before the rows are read: training writes without the lock.
     entries = [entry for cohort in cohorts for entry in cohort.roster]
     results = [entry.result for entry in usable(entries)]
     result_ids = list(dict.fromkeys(result.result_id for result in results))
@@ -49,6 +53,8 @@ def publish_study(
     files["tiles"] = [f"{place}/{places.TILES}" for place in of_slides]
     files["embeddings"] = [f"{place}/{places.EMBEDDINGS}" for place in of_slides]
     files["tile_clusters"] = [f"{place}/{places.TILE_CLUSTERS}" for place in assigned]
+    predicted = prediction_places(plan, result_ids)
+    files["tile_predictions"] = [f"{place}/{places.TILE_PREDICTIONS}" for place in predicted]
     for step in stored:
         for table in step.table_names:
             files[table].append(f"{step.place}/{table}.parquet")
@@ -66,11 +72,15 @@ def publish_study(
         "clusters": cluster_rows(review, cohorts, suggested) if model else [],
         "label_history": history_rows(review),
         "cohort_provenance": [_cohort_provenance(plan, model, cohort) for cohort in cohorts],
+        "classifiers": classifier_rows(study),
+        "classifier_scores": read_scores(study),
+        **pretraining_rows(study),
     }
     built_in = BUILT_IN.get(study.settings.encoder.name)
     dim = results[0].dim if results else built_in.dim if built_in else None
     summary = {
         "shared_id": plan.shared_id,
+        "training_id": training_id,
         "model_id": model and model.model_id,
         "tree_id": review.tree_id,
         "last_edit": len(plan.edits),
@@ -82,7 +92,7 @@ def publish_study(
         _place_reports(study, cohorts)
         if model:
             write_coverage(study, model.model_id, coverage)
-        uses = [*of_slides, *assigned, *(step.place for step in stored)]
+        uses = [*of_slides, *assigned, *predicted, *(step.place for step in stored)]
         publish(study, Contents(dim, rows, files), summary, uses)
     return summary
 

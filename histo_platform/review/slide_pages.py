@@ -10,7 +10,7 @@ from starlette.responses import Response
 from histo_platform.browsing import pictures
 from histo_platform.browsing.collection import Collection, EmbeddedFile
 from histo_platform.browsing.colouring import label_of
-from histo_platform.browsing.overlays import OVERLAYS, Overlay, make_overlay, tile_groups
+from histo_platform.browsing.overlays import Overlay, make_overlay, overlays_of, tile_groups
 from histo_platform.errors import SlideError
 from histo_platform.machine import cpu_count
 from histo_platform.review.visit import Visit
@@ -59,7 +59,11 @@ def viewer(visit: Visit) -> Response:
         "square": None if tile_id is None else slide.tile(tile_id).square(),
     }
     return visit.show(
-        "slide", slide=slide, geometry=geometry, no_pixels=no_pixels, colourings=OVERLAYS
+        "slide",
+        slide=slide,
+        geometry=geometry,
+        no_pixels=no_pixels,
+        colourings=overlays_of(visit.collection),
     )
 
 
@@ -106,7 +110,7 @@ def overlay_piece(visit: Visit) -> Response:
 
 
 def _overlay(visit: Visit) -> Overlay:
-    by = visit.colouring(OVERLAYS)
+    by = visit.colouring(overlays_of(visit.collection))
     return _kept_overlay(visit.collection, len(visit.review.history), visit.slide, by)
 
 

@@ -15,6 +15,7 @@ from histo_platform.settings.clusters import ClusterSettings
 from histo_platform.settings.cohort import CohortSettings
 from histo_platform.settings.encoder import EncoderSettings
 from histo_platform.settings.operations import ArrivalSettings, ComputeSettings, DagsterSettings
+from histo_platform.settings.pretraining import PretrainingSettings
 from histo_platform.settings.section import Section
 from histo_platform.settings.survival import SurvivalSettings
 from histo_platform.settings.tiles import TileSettings
@@ -26,6 +27,7 @@ class Settings(Section):
     clusters: ClusterSettings = ClusterSettings()
     annotations: AnnotationSettings = AnnotationSettings()
     survival: SurvivalSettings = SurvivalSettings()
+    pretraining: PretrainingSettings = PretrainingSettings()
     arrivals: ArrivalSettings = ArrivalSettings()
     compute: ComputeSettings = ComputeSettings()
     dagster: DagsterSettings = DagsterSettings()

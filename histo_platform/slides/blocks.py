@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from histo_platform.settings.tiles import TileSettings
-from histo_platform.slides.grid import TileGrid
+from histo_platform.slides.grid import Squares
 from histo_platform.slides.levels import WIDE_STRIP_PX, Level, enclosing
 from histo_platform.slides.quality import TilePixels, corrupt_shares, sharpness
 from histo_platform.slides.resample import Span, plan_resampling
@@ -24,7 +24,7 @@ class TileBlock:
     """Its tiles' places in the grid, column by column."""
     slide: Slide
     level: Level
-    grid: TileGrid
+    grid: Squares
     side_px: int
 
     def __len__(self) -> int:
@@ -61,7 +61,7 @@ class TileBlock:
         return TilePixels(self.slide.in_output_colours(pixels), sharpness(pixels), corrupt)
 
 
-def tile_blocks(slide: Slide, grid: TileGrid, settings: TileSettings) -> list[TileBlock]:
+def tile_blocks(slide: Slide, grid: Squares, settings: TileSettings) -> list[TileBlock]:
     """Blocks that together hold each tile once. Neighbours share work if started in this order."""
     if len(grid) == 0:
         return []

@@ -20,13 +20,20 @@ MAX_MASK_TILE_PX = 32
 
 
 @dataclass(frozen=True)
-class TileGrid:
-    """Arrays have one entry for each planned tile, row by row."""
-
+class Squares:
     x: np.ndarray
     y: np.ndarray
     size: int
-    """Side of a tile in level-0 pixels."""
+    """Their side, in level-0 pixels."""
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+
+@dataclass(frozen=True)
+class TileGrid(Squares):
+    """Arrays have one entry for each planned tile, row by row."""
+
     tissue: np.ndarray
     pen: np.ndarray
     dropped: dict[str, int]
@@ -39,9 +46,6 @@ class TileGrid:
     """In tiles: how much was found corrupt while looking for tissue."""
     empty_reason: str | None
     """Why there is no tile, if there is none."""
-
-    def __len__(self) -> int:
-        return len(self.x)
 
 
 def plan_tiles(slide: Slide, settings: TileSettings) -> TileGrid:

@@ -12,7 +12,7 @@ import duckdb
 from histo_platform.store.schemas import TABLES
 from histo_platform.store.schemas.table import Table
 
-PER_TILE = ("tiles", "embeddings", "tile_clusters")
+PER_TILE = ("tiles", "embeddings", "tile_clusters", "tile_predictions")
 # One result may be two cohorts' slides, each with its own of these, so their files name the slide.
 _BY_SLIDE = ("tile_annotations", "region_embeddings")
 _DERIVED = {

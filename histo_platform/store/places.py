@@ -8,10 +8,12 @@ THUMBNAIL = "thumbnail.jpg"
 CORES = "cores.json"
 RESULT = "result.json"
 TILE_CLUSTERS = "tile_clusters.parquet"
+TILE_PREDICTIONS = "tile_predictions.parquet"
 COUNTS = "counts.json"
 
 RESULTS = "results"
 ASSIGNMENTS = "assignments"
+PREDICTIONS = "predictions"
 TABLES = "tables"
 
 
@@ -21,6 +23,10 @@ def result_place(result_id: str) -> str:
 
 def assignment_place(tree_id: str, result_id: str) -> str:
     return f"{ASSIGNMENTS}/{tree_id}/result={result_id}"
+
+
+def prediction_place(scoring_id: str, result_id: str) -> str:
+    return f"{PREDICTIONS}/{scoring_id}/result={result_id}"
 
 
 def tables_place(tables_id: str) -> str:

@@ -71,9 +71,13 @@ class Study:
             lock.release()
 
 
+def is_study(folder: Path) -> bool:
+    return (folder / SETTINGS_FILE).is_file() or (folder / "cohorts").is_dir()
+
+
 def open_study(folder: Path) -> Study:
     root = folder.expanduser().resolve()
-    if not ((root / SETTINGS_FILE).is_file() or (root / "cohorts").is_dir()):
+    if not is_study(root):
         raise SettingsError(
             f"{root} is not a study: it has no {SETTINGS_FILE}. Name one with --study or "
             "HISTO_STUDY, or make one with `histo init DIR`."

@@ -23,10 +23,11 @@ function remember(name, value) {
 
 async function colour(by) {
   remember("by", (sessionStorage.overlay = by));
-  $(`[name=by][value="${by}"]`).checked = true;
+  $(`[name=by][value="${CSS.escape(by)}"]`).checked = true;
+  const asked = new URLSearchParams({ by });
   overlay.remove();
-  if (by !== "none") overlay.setUrl(`${slide.address}/overlay/{level}/{x}/{y}?by=${by}`).addTo(viewer);
-  const legend = by === "none" ? "" : await (await ask(`${slide.address}/legend?by=${by}`)).text();
+  if (by !== "none") overlay.setUrl(`${slide.address}/overlay/{level}/{x}/{y}?${asked}`).addTo(viewer);
+  const legend = by === "none" ? "" : await (await ask(`${slide.address}/legend?${asked}`)).text();
   if (query.get("by") === by) $("#legend").innerHTML = legend; // The server has escaped it.
 }
 
@@ -76,5 +77,7 @@ if (slide.square) {
   outline.setBounds(boundsOf(slide.square)).addTo(viewer);
   choose({ tile_id: query.get("tile_id") });
 }
-colour(query.get("by") ?? sessionStorage.overlay ?? "cluster");
+// The last choice may be a classifier that has since been dropped.
+const offered = [...document.querySelectorAll("[name=by]")].map((choice) => choice.value);
+colour([query.get("by"), sessionStorage.overlay, "cluster"].find((by) => offered.includes(by)));
 $("#viewer").focus();

@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 from torchvision.ops import roi_align
@@ -49,11 +50,11 @@ def warp(images: Tensor, random: np.random.Generator, most_zoom: float = 1.0) ->
 
 
 def draw_crops(
-    sizes_px: np.ndarray, areas: tuple[float, float], random: np.random.Generator
+    sizes_px: np.ndarray, areas: tuple[ArrayLike, ArrayLike], random: np.random.Generator
 ) -> np.ndarray:
     """A box in each image, covering a share of it: (n, 2) width, height -> (n, 4) of edges."""
     count = len(sizes_px)
-    side = np.sqrt(sizes_px.prod(axis=1) * random.uniform(*areas, count))
+    side = np.sqrt(sizes_px.prod(axis=1) * random.uniform(*np.array(areas), size=count))
     stretch = MOST_ASPECT ** random.uniform(-0.5, 0.5, count)
     extent = np.minimum(np.stack([side * stretch, side / stretch], axis=1), sizes_px)
     corner = random.random((count, 2)) * (sizes_px - extent)

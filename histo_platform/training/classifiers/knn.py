@@ -1,5 +1,7 @@
 """Nearest neighbours by cosine, a block at a time, so that neither side need fit in memory."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -20,6 +22,7 @@ def neighbour_shares(
     device: str = "cpu",
     reference_rows: np.ndarray | None = None,
     query_rows: np.ndarray | None = None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> np.ndarray:
     """Each class's share of a query's `k` neighbours: float32 (queries, n_classes).
 
@@ -47,4 +50,5 @@ def neighbour_shares(
             votes = votes.gather(1, kept)
         counts = functional.one_hot(votes, n_classes).sum(dim=1)
         shares[first : first + QUERY_BLOCK] = (counts / votes.shape[1]).cpu().numpy()
+        on_progress(first + len(asked), len(query_rows))
     return shares

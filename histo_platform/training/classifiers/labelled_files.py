@@ -24,6 +24,7 @@ from histo_platform.slides.damage import blaming_the_file
 from histo_platform.slides.readers.image import decode_image
 from histo_platform.training.classifiers.labelled_set import (
     IMAGE,
+    KEPT_DECODED_BYTES,
     MAX_IMAGES,
     LabelledSet,
     Reader,
@@ -43,9 +44,9 @@ GROUP_COLUMNS = {
     "slideid": "slide",
 }
 """Columns that group images without being asked to, and what each names."""
-KEPT_DECODED_BYTES = 1 << 30
-_PLACE_IN_SLIDE = re.compile(
-    r"([ _-]+(tile|patch|block|region|row|col|[xywh](ini)?)?[ _-]?\d+)+$", re.IGNORECASE
+_LAST_NUMBER = re.compile(
+    r"[ _-]+(tile|patch|block|region|row|col|[xywh](ini)?)?[ _-]?\d+$|^x\d+_y\d+(_[wh]\d+)*$",
+    re.IGNORECASE,
 )
 
 Columns = dict[str, np.ndarray]
@@ -129,7 +130,7 @@ def _filled(sheet: Sheet, name: str) -> list[str]:
 
 
 def _identities(sheet: Sheet, group: str | None) -> Columns:
-    """Under the same name in every table, so that `Patient` in one meets `patient_id` in another."""
+    """Named alike in every table, so that `Patient` in one meets `patient_id` in another."""
     asked = [] if group in (None, EACH_IMAGE) else [name_key(group or "")]
     return {
         GROUP_COLUMNS.get(name_key(name), name_key(name)): np.array(
@@ -169,8 +170,11 @@ def _slides_from_names(files: list[str], labels: list[str], in_class_folders: bo
         )
         for path, label in zip(paths, labels, strict=True)
     ]
-    stems = [_PLACE_IN_SLIDE.sub("", path.stem) for path in paths]
-    for names in (folders, stems):
+    # Of `slide_12_512_1024`, the shortest beginning that says anything.
+    beginnings = [[path.stem for path in paths]]
+    while (shorter := [_LAST_NUMBER.sub("", name) for name in beginnings[-1]]) != beginnings[-1]:
+        beginnings.append(shorter)
+    for names in (folders, *beginnings[:0:-1]):
         repeats_class = all(
             label_key(label).startswith(label_key(name))
             for name, label in set(zip(names, labels, strict=True))

@@ -12,6 +12,7 @@ from histo_platform.training.classifiers.vectors import VectorFile
 
 MAX_IMAGES = 5_000_000
 MAX_CLASSES = 100
+KEPT_DECODED_BYTES = 1 << 30
 IMAGE = "image"
 """The identity that copies of one picture share."""
 POSITIVE = "positive"

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from timm.models.vision_transformer import VisionTransformer
@@ -21,6 +21,7 @@ from histo_platform.training.precision import autocast
 ALL = math.inf
 CPU_CHUNK = 8
 """Images at a time, whose activations then stay in a core's cache."""
+_AFTER_BLOCKS = ("norm.", "fc_norm.", "attn_pool.")
 
 
 def blocks_of(network: Any) -> list[nn.Module]:
@@ -28,16 +29,20 @@ def blocks_of(network: Any) -> list[nn.Module]:
     return [*network.blocks, *(getattr(network, "cls_attn_blocks", None) or [])]
 
 
-def check_blocks(encoder: Encoder, blocks: float) -> None:
+def count_blocks(encoder: Encoder, blocks: str) -> float:
+    """From `0.5`, `2` or `all`. Refuses an encoder that has no such blocks."""
     if not isinstance(encoder.network, VisionTransformer | Xcit):
         raise SettingsError(
             f"{encoder.name} is neither an XCiT nor a ViT, so it has no blocks to fine-tune. "
             "Choose another encoder, or use `histo classifier knn`."
         )
-    if blocks != ALL and blocks > (depth := len(blocks_of(encoder.network))):
+    if blocks == "all":
+        return ALL
+    if float(blocks) > (depth := len(blocks_of(encoder.network))):
         raise SettingsError(
-            f"--blocks {blocks:g}: {encoder.name} has only {depth}. Give fewer, or `all`."
+            f"--blocks {blocks}: {encoder.name} has only {depth}. Give fewer, or `all`."
         )
+    return float(blocks)
 
 
 class Trunk:
@@ -46,15 +51,16 @@ class Trunk:
     def __init__(
         self, encoder: Encoder, blocks: float, side_px: int, device: str, dtype: torch.dtype
     ) -> None:
-        check_blocks(encoder, blocks)
         try:
             self.network = fit_to_tiles(encoder.network, side_px, side_px)
         except ValueError as error:
             raise SettingsError(f"{encoder.name} cannot take {side_px} px: {error}.") from None
         self.blocks, self.side_px, self.device, self.dtype = blocks, side_px, device, dtype
-        self.dim = encoder.dim
+        self.dim, self.published = encoder.dim, encoder.network
         self.depth = 0 if blocks == ALL else len(blocks_of(self.network)) - math.ceil(blocks)
         """How many blocks are wholly frozen."""
+        left = blocks_of(self.network)[self.depth :]
+        self.parameters_left = sum(p.numel() for block in left for p in block.parameters())
         self._mean, self._std = (
             torch.tensor(values, device=device)[:, None, None]
             for values in (encoder.normalization.mean, encoder.normalization.std)
@@ -94,71 +100,65 @@ class Trunk:
 
 
 class Tail(nn.Module):
-    """The trunk's output to a logit for each class. Only the blocks that learn ever train, so
-    frozen batch norms keep their statistics."""
+    """From the trunk's output to a logit for each class."""
 
     def __init__(self, trunk: Trunk, n_classes: int) -> None:
         super().__init__()
-        self._is_whole = trunk.blocks == ALL
-        self._first = min(trunk.depth, len(trunk.network.blocks))
-        # Frozen blocks are shared between tails, not copied, and stay on the host.
-        frozen = {id(block): block for block in trunk.network.blocks[: self._first]}
-        network = copy.deepcopy(trunk.network, frozen)
-        self._holder = [network]  # Kept out of this module's own parts, which `train` switches.
-        blocks = blocks_of(network)
-        self.learning = nn.ModuleList(blocks[trunk.depth :])
+        self._trunk = trunk
+        in_trunk = {id(block): nn.Identity() for block in trunk.network.blocks[: trunk.depth]}
+        self.network = network = copy.deepcopy(trunk.network, in_trunk)
         self.head = nn.Linear(trunk.dim, n_classes)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
-        if self._is_whole:
+        first, *others = blocks_of(network)[trunk.depth :]
+        if trunk.blocks == ALL:
             network.requires_grad_(True)
-        elif trunk.blocks % 1:
-            self.learning[0].get_submodule("mlp").requires_grad_(True)
-            self.learning[1:].requires_grad_(True)
+            if trunk.network is not trunk.published and network.pos_embed is not None:
+                # Resampled for this size, it could not be saved exactly in its published shape.
+                network.pos_embed.requires_grad_(False)
         else:
-            self.learning.requires_grad_(True)
-        kept_blocks = network.blocks
-        network.blocks = kept_blocks[self._first :]
-        network.to(trunk.device)
-        network.blocks = kept_blocks
-        self.head.to(trunk.device)
-        self._has_short_last_block = (
-            is_plain_vit(network) and network.global_pool == "token" and network.attn_pool is None
+            for module in (first.get_submodule("mlp") if trunk.blocks % 1 else first, *others):
+                module.requires_grad_(True)
+        self._ends_in_class_token = (
+            is_plain_vit(trunk.network) and network.global_pool == "token" and not network.attn_pool
         )
+        self.to(trunk.device).eval()
 
-    @property
-    def network(self) -> Any:
-        """The whole encoder, with the blocks as they now stand."""
-        return self._holder[0]
+    def train(self, mode: bool = True) -> Self:
+        """A frozen batch norm keeps its statistics too."""
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d) and not module.weight.requires_grad:
+                module.eval()
+        return self
 
     def layers(self) -> list[list[nn.Parameter]]:
-        """What learns, from input to output."""
-        in_blocks = {id(parameter) for parameter in self.learning.parameters()}
+        """From input to output: the stem, each block, and the head."""
+        blocks = [list(block.parameters()) for block in blocks_of(self.network)]
+        in_blocks = {id(parameter) for block in blocks for parameter in block}
         others = {n: p for n, p in self.network.named_parameters() if id(p) not in in_blocks}
-        late = ("norm.", "fc_norm.", "attn_pool.")
-        layers = [
-            [parameter for name, parameter in others.items() if not name.startswith(late)],
-            *(list(block.parameters()) for block in self.learning),
-            [p for name, p in others.items() if name.startswith(late)] + [*self.head.parameters()],
-        ]
-        return [[parameter for parameter in layer if parameter.requires_grad] for layer in layers]
+        late = [others.pop(name) for name in list(others) if name.startswith(_AFTER_BLOCKS)]
+        return [list(others.values()), *blocks, [*late, *self.head.parameters()]]
 
-    def train(self, mode: bool = True) -> "Tail":
-        if self._is_whole:
-            self.network.train(mode)
-        return super().train(mode)
+    def encoder_tensors(self) -> dict[str, Tensor]:
+        """The whole encoder as it now stands, which `[encoder] weights` can load."""
+        published, own = self._trunk.published.state_dict(), self.network.state_dict()
+        return {
+            name: own[name] if name in own and own[name].shape == tensor.shape else tensor
+            for name, tensor in published.items()
+        }
 
     def forward(self, x: Tensor) -> Tensor:
         network = self.network
-        if self._is_whole:
+        if self._trunk.blocks == ALL:
             x = embed_patches(network, x)
-        blocks = list(network.blocks)[self._first :]
+        blocks = list(network.blocks)[self._trunk.depth :]
         if isinstance(network, Xcit):
             x = run_blocks(network, x, blocks)
             x = torch.cat([network.cls_token.expand(len(x), -1, -1), x], dim=1)
             for block in network.cls_attn_blocks:
                 x = block(x)
-        elif self._has_short_last_block:
+        elif self._ends_in_class_token:
             x = _class_token_block(blocks[-1], run_blocks(network, x, blocks[:-1]))
         else:
             x = run_blocks(network, x, blocks)

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from histo_platform.errors import SettingsError
+from histo_platform.training.classifiers.card import SCALE_TOLERANCE
 from histo_platform.training.classifiers.labelled_set import LabelledSet
 
 REGION_FROM_PX = 1500
 WINDOW_OF_REGION = 0.2
 """Of a region's side: midway, by ratio, among the paper's crops of 1% to 20% of its area."""
-SCALE_TOLERANCE = 1.15
-"""Scanners differ by this much at one nominal magnification."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,44 @@
+"""A progress bar for work that counts images; a line now and then when there is no terminal."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from histo_platform.cli.progress import LINE_EVERY_SECONDS, rough_time
+from histo_platform.cli.rows import printable
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        columns = BarColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=self._console, transient=True)
+        self._task = self._bar.add_task("", total=None)
+        self._what, self._start, self._last_line = "", (0.0, 0), time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def __call__(self, what: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if what != self._what or done <= self._start[1]:
+            self._what, self._start = what, (now, done)
+        text = f"{what}: {done:,} of {total:,}"
+        if done > self._start[1] and now > self._start[0]:
+            rate = (done - self._start[1]) / (now - self._start[0])
+            text += f", {rate:,.0f} a second, {rough_time((total - done) / rate)} left"
+        self._bar.update(self._task, description=printable(text), completed=done, total=total)
+        if not self._console.is_terminal and now - self._last_line > LINE_EVERY_SECONDS:
+            self._last_line = now
+            self.say(text)

@@ -1,0 +1,1 @@
+"""Classifiers in a study: its labelled tiles, experiments, and a score for every tile."""

@@ -1,0 +1,56 @@
+"""What a saved classifier says of itself. Reading it needs no torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from histo_platform.errors import SettingsError
+
+CARD = "classifier.json"
+WEIGHTS = "encoder.safetensors"
+"""Present if the encoder was fine-tuned, or was not a published one."""
+HEAD = "head.safetensors"
+REFERENCE = "reference.npy"
+REFERENCE_LABELS = "reference_labels.npy"
+SCALE_TOLERANCE = 1.15
+"""Scanners differ by this much at one nominal magnification."""
+
+
+@dataclass(frozen=True)
+class Card:
+    id: str
+    method: str
+    classes: list[str]
+    """Of two, the second is the positive one."""
+    encoder: str
+    weights_hash: str
+    """Of the encoder's weights before any fine-tuning."""
+    normalize: str | dict[str, list[float]]
+    """As under [encoder]; `slide` only if it was fitted on a study's own embeddings."""
+    side_px: int
+    image_px: float
+    """How many of its training images' pixels became those."""
+    side_um: float | None
+    """The side of the tissue that it sees; None if the training images stated no scale."""
+    experiment: dict[str, Any]
+    created: str
+
+    @property
+    def mpp(self) -> float | None:
+        return self.side_um and self.side_um / self.side_px
+
+    def write(self, folder: Path) -> None:
+        (folder / CARD).write_text(json.dumps(vars(self), indent=2), encoding="utf-8")
+
+
+def read_card(folder: Path) -> Card:
+    try:
+        return TypeAdapter(Card).validate_json((folder / CARD).read_bytes())
+    except (OSError, ValidationError):
+        raise SettingsError(
+            f"{folder / CARD} is missing or damaged. Restore the classifier's folder, or train it "
+            "again."
+        ) from None

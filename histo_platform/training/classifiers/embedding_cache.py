@@ -1,0 +1,71 @@
+"""Embeddings of labelled images, kept by their content so that none is computed twice."""
+
+import uuid
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from histo_platform.encoders.encoder import Encoder
+from histo_platform.encoders.weights import cache_home
+from histo_platform.machine import cpu_count
+from histo_platform.training.ahead import map_ahead
+from histo_platform.training.classifiers.labelled_set import IMAGE
+from histo_platform.training.classifiers.vectors import VectorFile
+from histo_platform.training.classifiers.windows import Windows
+
+SHARD_WINDOWS = 4096
+READ_AT_ONCE = 256
+
+
+def embed_windows(
+    windows: Windows,
+    encoder: Encoder,
+    side_px: int,
+    out: VectorFile,
+    on_progress: Callable[[int, int], None],
+) -> None:
+    """Fills `out`. `on_progress` is told how many are embedded, of those that have to be."""
+    space = repr((encoder.name, encoder.weights_hash, encoder.normalization, side_px))
+    folder = cache_home() / "histo-platform/embeddings" / xxhash.xxh3_64_hexdigest(space.encode())
+    folder.mkdir(parents=True, exist_ok=True)
+    images = windows.labelled.identities[IMAGE][windows.owners].tolist()
+    keys = np.array(
+        [xxhash.xxh3_64_intdigest(b, i) for b, i in zip(windows.boxes, images, strict=True)],
+        np.uint64,
+    )
+    missing = _copy_known(folder, keys, out)
+    if len(missing):
+        encoder.engine(side_px, side_px, expected_tiles=len(missing))
+
+    def embed(rows: np.ndarray) -> np.ndarray:
+        return encoder.embed(windows.read(rows, side_px))
+
+    with ThreadPoolExecutor(readers := min(8, cpu_count())) as threads:
+        for first in range(0, len(missing), SHARD_WINDOWS):
+            rows, found = missing[first : first + SHARD_WINDOWS], []
+            chunks = np.split(rows, range(READ_AT_ONCE, len(rows), READ_AT_ONCE))
+            for embeddings in map_ahead(threads, embed, chunks, readers):
+                found.append(embeddings.astype(np.float16))
+                on_progress(first + sum(map(len, found)), len(missing))
+            out[rows] = vectors = np.concatenate(found)
+            np.savez(unfinished := folder / f".{uuid.uuid4().hex}.npz", keys=keys[rows], v=vectors)
+            unfinished.rename(unfinished.with_name(unfinished.name[1:]))
+
+
+def _copy_known(folder: Path, keys: np.ndarray, out: VectorFile) -> np.ndarray:
+    """Returns the rows that no shard holds. A damaged shard holds nothing."""
+    order = np.argsort(keys)
+    ordered, is_known = keys[order], np.zeros(len(keys), bool)
+    for path in sorted(folder.glob("[!.]*.npz")):
+        with suppress(zipfile.BadZipFile, EOFError, ValueError), np.load(path) as shard:
+            first, end = (np.searchsorted(ordered, shard["keys"], s) for s in ("left", "right"))
+            if copies := (end - first).sum():
+                sources = np.repeat(np.arange(len(first)), end - first)
+                rows = order[first[sources] + np.arange(copies) - np.searchsorted(sources, sources)]
+                out[rows], is_known[rows] = shard["v"][sources], True
+    return np.flatnonzero(~is_known)

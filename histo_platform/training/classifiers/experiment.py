@@ -1,0 +1,222 @@
+"""The protocol: what is trained on, what is held out, how often, and the scores that come of it."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from histo_platform.encoders.weights import cache_home
+from histo_platform.errors import SettingsError
+from histo_platform.settings.experiment import DEFAULT_REPEATS, Experiment
+from histo_platform.training.classifiers.labelled_set import (
+    Classes,
+    LabelledSet,
+    find_classes,
+    refuse_overlap,
+)
+from histo_platform.training.classifiers.methods import (
+    EncoderChoice,
+    FineTuning,
+    Neighbours,
+    OnProgress,
+    Question,
+    Task,
+)
+from histo_platform.training.classifiers.scores import auroc, auroc_interval
+from histo_platform.training.classifiers.splits import group_folds, limit_rows
+from histo_platform.training.classifiers.windows import Windows, cover, window_um
+
+CROSS_VALIDATION = "cross-validation"
+MOST_SUBSETS = 100
+
+Row = dict[str, Any]
+Keep = Callable[[Row, Callable[[Path], None]], str]
+"""Saves a classifier, from the fields of its card and what writes its files; returns its name."""
+Size = tuple[str, int] | None
+"""A limit on the training set, in `tiles` or `slides`."""
+
+
+@dataclass(frozen=True)
+class Design:
+    """An experiment's sets, checked against each other."""
+
+    experiment: Experiment
+    classes: Classes
+    train: Windows
+    tests: list[Windows]
+    side_px: int
+    side_um: float | None
+
+    @property
+    def sizes(self) -> list[Size]:
+        asked = self.experiment
+        limits = [("tiles", n) for n in asked.tiles] + [("slides", n) for n in asked.slides]
+        return [*dict.fromkeys(limits)] or [None]
+
+    @property
+    def is_sweep(self) -> bool:
+        return len(self.sizes) > 1 or len(self.experiment.blocks) > 1
+
+
+def design_experiment(
+    experiment: Experiment, train: LabelledSet, tests: Sequence[LabelledSet], side_px: int
+) -> Design:
+    if experiment.tiles and experiment.slides:
+        raise SettingsError("Limit the training set by --tiles or by --slides, not by both.")
+    classes = find_classes(train, experiment.negative, tests)
+    for test in tests:
+        refuse_overlap(train, test)
+        if len(np.unique(classes.numbers(test))) < 2:
+            raise SettingsError(
+                f"{test.name} holds one class only, so it has no AUROC. Add images of another."
+            )
+    if not tests:
+        _check_folds(train, classes)
+    for column in experiment.by:
+        found = [set(s.columns[column]) for s in tests or [train] if column in s.columns]
+        if not found or max(map(len, found)) > MOST_SUBSETS:
+            raise SettingsError(
+                f"--by {column}: name a column of the scored sets, of up to {MOST_SUBSETS} values."
+            )
+    side_um = window_um(train)
+    covered = [cover(test, side_um) for test in tests]
+    return Design(experiment, classes, cover(train, side_um), covered, side_px, side_um)
+
+
+def run_experiment(
+    design: Design, encoder: EncoderChoice, on_progress: OnProgress, keep: Keep | None = None
+) -> Iterator[list[Row]]:
+    """The rows of each method and training size, as they finish. A sweep keeps no classifier."""
+    experiment, train = design.experiment, design.train
+    labels = design.classes.numbers(train.labelled)[train.owners]
+    stage = ""
+
+    def tell(what: str, done: int, total: int) -> None:
+        on_progress(f"{stage}: {what}", done, total)
+
+    task = Task(experiment, train, labels, len(design.classes.names), design.side_px, tell)
+    (parent := cache_home() / "histo-platform").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent) as scratch:  # /tmp is often in memory.
+        methods: list[Neighbours | FineTuning] = []
+        if experiment.method == "knn" or len(experiment.blocks) > 1:
+            methods.append(Neighbours(task, encoder, Path(scratch)))
+        if experiment.method == "finetune":
+            methods += [FineTuning(task, encoder, blocks) for blocks in experiment.blocks]
+        for method, size in ((method, size) for method in methods for size in design.sizes):
+            has_chance = method.method == "finetune" or size or not design.tests
+            repeats = (
+                (experiment.repeats or DEFAULT_REPEATS[experiment.method]) if has_chance else 1
+            )
+            runs, name, trained_on = [], None, []
+            for repeat in range(repeats):
+                stage = f"{encoder.label}, repeat {repeat + 1} of {repeats}"
+                # The first, never the best: choosing by the test score would flatter it.
+                keeps = keep if repeat == 0 and not design.is_sweep else None
+                seed = experiment.seed + repeat
+                members, asked = _split(design, size, seed, bool(keeps))
+                _check_members(design, method.method, members)
+                found, write = method(members, asked, seed)
+                runs.append(_by_image(design, asked, found))
+                trained_on += [len(np.unique(train.owners[members[m]])) for m, _, _ in asked]
+                if keeps:
+                    name = keeps(_card_fields(design, encoder, method.method), write)
+            shared = {
+                "encoder": encoder.label,
+                "method": method.method,
+                "train": train.labelled.name,
+                "blocks": method.blocks,
+                "train_limit": size and f"{size[1]} {size[0]}",
+                "n_train": round(float(np.mean(trained_on))),
+                "repeats": repeats,
+                "classifier": name,
+            }
+            yield [shared | row for row in _score_rows(design, runs)]
+
+
+def _check_folds(train: LabelledSet, classes: Classes) -> None:
+    numbers = classes.numbers(train)
+    for number, name in enumerate(classes.names):
+        if len(np.unique(train.groups[numbers == number])) < 2:
+            raise SettingsError(
+                f"{train.name} cannot be cross-validated: all of '{name}' is in one group (by "
+                f"{train.grouped_by}). Label more slides, give --test, fold the class into another "
+                "with --negative, or give `--group path` if the images are independent."
+            )
+
+
+def _check_members(design: Design, method: str, members: list[np.ndarray]) -> None:
+    """With k or fewer to choose from, every image would get the same neighbours."""
+    least, k = min(map(len, members)), design.experiment.k
+    if method == "knn" and least <= k:
+        raise SettingsError(
+            f"Only {least} images are left to train on, and k is {k}. Label more, or lower --k."
+        )
+
+
+def _split(
+    design: Design, size: Size, seed: int, keeps: bool
+) -> tuple[list[np.ndarray], list[Question]]:
+    """The training windows of each model, and what each is scored on. The last has no fold."""
+    train, labelled = design.train, design.train.labelled
+    labels, everything = design.classes.numbers(labelled), np.arange(len(labelled))
+    if design.tests:
+        images = [everything]
+        asked = [(0, test, np.arange(len(test))) for test in design.tests]
+    else:
+        folds = group_folds(labels, labelled.groups, seed, design.experiment.folds)
+        images = [everything[folds != fold] for fold in np.unique(folds)] + [everything] * keeps
+        asked = [
+            (model, train, np.flatnonzero(folds[train.owners] == fold))
+            for model, fold in enumerate(np.unique(folds))
+        ]
+    if size:
+        units = everything if size[0] == "tiles" else labelled.groups
+        images = [limit_rows(rows, labels, units, size[1], seed) for rows in images]
+    return [np.flatnonzero(np.isin(train.owners, rows)) for rows in images], asked
+
+
+def _by_image(design: Design, asked: list[Question], found: list[np.ndarray]) -> list[np.ndarray]:
+    """Probabilities (images, classes) for each scored set. Folds are pooled."""
+    scored = design.tests or [design.train]
+    filled = {windows: np.empty((len(windows), found[0].shape[1])) for windows in scored}
+    for (_, windows, rows), probabilities in zip(asked, found, strict=True):
+        filled[windows][rows] = probabilities
+    return [windows.pool(filled[windows]) for windows in scored]
+
+
+def _score_rows(design: Design, runs: list[list[np.ndarray]]) -> Iterator[Row]:
+    for place, windows in enumerate(design.tests or [design.train]):
+        labelled = windows.labelled
+        labels = design.classes.numbers(labelled)
+        subsets: dict[str | None, np.ndarray] = {None: np.ones(len(labelled), bool)}
+        for column in (column for column in design.experiment.by if column in labelled.columns):
+            values = labelled.columns[column]
+            subsets |= {f"{column}={value}": values == value for value in np.unique(values)}
+        for subset, rows in subsets.items():
+            repeats = [run[place][rows] for run in runs]
+            areas = [area for run in repeats if (area := auroc(labels[rows], run)) is not None]
+            interval = areas and auroc_interval(labels[rows], repeats, labelled.groups[rows])
+            yield {
+                "test": labelled.name if design.tests else CROSS_VALIDATION,
+                "subset": subset,
+                "auroc": float(np.mean(areas)) if areas else None,
+                "auroc_sd": float(np.std(areas, ddof=1)) if len(areas) > 1 else None,
+                "auroc_low": interval[0] if interval else None,
+                "auroc_high": interval[1] if interval else None,
+                "n_test": int(rows.sum()),
+                "grouped_by": labelled.grouped_by,
+            }
+
+
+def _card_fields(design: Design, encoder: EncoderChoice, method: str) -> Row:
+    return encoder.for_card(method) | {
+        "method": method,
+        "classes": list(design.classes.names),
+        "side_px": design.side_px,
+        "image_px": float(np.median(design.train.boxes[:, 2] - design.train.boxes[:, 0])),
+        "side_um": design.side_um,
+        "experiment": design.experiment.model_dump(),
+    }

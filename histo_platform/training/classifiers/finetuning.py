@@ -1,0 +1,169 @@
+"""Training tails on a frozen trunk, and predicting with them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from histo_platform.encoders.engine import single_core_threads
+from histo_platform.errors import SettingsError
+from histo_platform.machine import cpu_count
+from histo_platform.settings.experiment import Experiment
+from histo_platform.training.ahead import map_ahead
+from histo_platform.training.augmentation.geometry import draw_crops
+from histo_platform.training.augmentation.recipes import augment
+from histo_platform.training.classifiers.partial_network import Tail, Trunk, blocks_of
+from histo_platform.training.classifiers.windows import Windows, holds_regions
+from histo_platform.training.optimizer import adamw, cosine, set_learning_rate
+from histo_platform.training.precision import autocast, gradient_scaler, upload, upload_images
+
+MOST_IN_EPOCH = 262_144
+LEAST_STEPS_IN_EPOCH = 6
+"""Or a handful of images would get a handful of steps."""
+WARM_UP = 0.1
+LABEL_SMOOTHING = 0.1
+MOST_GRADIENT_NORM = 1.0
+REGION_CROPS = (0.25, 5.0)
+"""In areas of a window: the paper's 1% to 20% of a region."""
+GPU_IMAGES_AT_ONCE = 256
+"""Augmented and sent through the trunk together, so that a GPU is not bound by its launches."""
+
+
+def count_steps(n_windows: int, experiment: Experiment) -> int:
+    in_epoch = math.ceil(min(n_windows, MOST_IN_EPOCH) / experiment.batch_size)
+    return experiment.epochs * max(in_epoch, LEAST_STEPS_IN_EPOCH)
+
+
+def fine_tune(
+    trunk: Trunk,
+    windows: Windows,
+    labels: np.ndarray,
+    members: Sequence[np.ndarray],
+    n_classes: int,
+    experiment: Experiment,
+    seed: int,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Tail]:
+    """A tail for each of `members`, which learns from those rows of `windows` alone.
+
+    The folds of a cross-validation hold mostly the same images, so they share the trunk's work.
+    `labels` is each window's class number.
+    """
+    pool = np.unique(np.concatenate(members))
+    steps, size = count_steps(len(pool), experiment), min(experiment.batch_size, len(pool))
+    device, dtype = trunk.device, trunk.dtype
+    tails = [Tail(trunk, n_classes).train() for _ in members]
+    optimizers = [adamw(t.layers(), experiment.weight_decay, experiment.layer_decay) for t in tails]
+    scalers = [gradient_scaler(dtype) for _ in tails]
+    belongs = [np.isin(np.arange(len(windows)), rows) for rows in members]
+    at_once = size * (1 if device == "cpu" else max(1, GPU_IMAGES_AT_ONCE // size))
+    are_regions = holds_regions(windows.labelled)
+
+    def prepare(work: tuple[int, np.ndarray]) -> tuple[np.ndarray, Tensor]:
+        number, rows = work
+        random = np.random.default_rng([seed, 1, number])
+        if are_regions:
+            pixels = _read_crops(windows, rows, trunk.side_px, random)
+        else:
+            pixels = windows.read(rows, trunk.side_px)
+        return rows, trunk(augment(upload_images(pixels, device), experiment.augment, random))
+
+    def learn(step: int, rows: np.ndarray, tokens: Tensor) -> None:
+        rate = cosine(step, steps, experiment.learning_rate, 0, round(WARM_UP * steps))
+        for tail, optimizer, scaler, own in zip(tails, optimizers, scalers, belongs, strict=True):
+            if not len(chosen := np.flatnonzero(own[rows])):
+                continue
+            with autocast(device, dtype):
+                logits = tail(tokens if len(chosen) == size else tokens[upload(chosen, device)])
+            wanted = upload(labels[rows[chosen]], device)
+            loss = functional.cross_entropy(logits, wanted, label_smoothing=LABEL_SMOOTHING)
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            trained = [p for group in optimizer.param_groups for p in group["params"]]
+            torch.nn.utils.clip_grad_norm_(trained, MOST_GRADIENT_NORM)
+            set_learning_rate(optimizer, rate)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+    draws = enumerate(_draw(pool, steps * size, at_once, seed))
+    with _working_ahead(trunk, 3 * len(tails)) as ahead:
+        batches = (
+            (rows[start : start + size], tokens[start : start + size])
+            for rows, tokens in ahead(prepare, draws)
+            for start in range(0, len(rows), size)
+        )
+        for step, (rows, tokens) in enumerate(batches):
+            learn(step, rows, tokens)
+            on_progress((step + 1) * size, steps * size)
+    return [tail.eval() for tail in tails]
+
+
+def predict_with_tail(
+    trunk: Trunk,
+    tail: Tail,
+    windows: Windows,
+    rows: np.ndarray,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> np.ndarray:
+    """Probabilities (rows, classes) of these rows of `windows`."""
+
+    def predict(batch: np.ndarray) -> np.ndarray:
+        tokens = trunk(upload_images(windows.read(batch, trunk.side_px), trunk.device))
+        with torch.no_grad(), autocast(trunk.device, trunk.dtype):
+            return tail(tokens).softmax(dim=1).cpu().numpy()
+
+    size = 16 if trunk.device == "cpu" else GPU_IMAGES_AT_ONCE
+    parts = []
+    with _working_ahead(trunk, 0) as ahead:
+        for part in ahead(predict, np.split(rows, range(size, len(rows), size))):
+            parts.append(part)
+            on_progress(min(len(parts) * size, len(rows)), len(rows))
+    if not np.isfinite(probabilities := np.concatenate(parts)).all():
+        raise SettingsError("Training diverged. Lower --learning-rate, or train fewer --blocks.")
+    return probabilities
+
+
+def _draw(pool: np.ndarray, count: int, at_once: int, seed: int) -> Iterator[np.ndarray]:
+    """`count` rows, in one shuffle of the pool after another."""
+    random = np.random.default_rng([seed, 0])
+    rows = (row for _ in range(math.ceil(count / len(pool))) for row in random.permutation(pool))
+    for start in range(0, count, at_once):
+        yield np.fromiter(islice(rows, min(at_once, count - start)), int)
+
+
+def _read_crops(
+    windows: Windows, rows: np.ndarray, side_px: int, random: np.random.Generator
+) -> np.ndarray:
+    """Instead of each window, a crop of about its size from anywhere in its region."""
+    owners, boxes = windows.owners[rows], windows.boxes[rows]
+    sizes = windows.labelled.sizes_px[owners]
+    shares = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) / sizes.prod(axis=1)
+    least, most = (np.minimum(shares * factor, 1) for factor in REGION_CROPS)
+    crops = draw_crops(sizes, (least, most), random)
+    return windows.labelled.read(owners, np.minimum(crops, np.tile(sizes, 2)), side_px)
+
+
+@contextmanager
+def _working_ahead(trunk: Trunk, tail_passes: int) -> Iterator[Callable[..., Iterator[Any]]]:
+    """A `map_ahead` on threads of one core each.
+
+    On a CPU the caller keeps the share of the cores that its tails need: `tail_passes` is their
+    work in forward passes.
+    """
+    cores, callers = cpu_count(), torch.get_num_threads()
+    in_tails = tail_passes * (len(blocks_of(trunk.network)) - trunk.depth)
+    for_tails = max(1, round(cores * in_tails / (in_tails + trunk.depth + 2)))
+    count = max(1, cores - for_tails + 1) if trunk.device == "cpu" else min(8, cores)
+    with single_core_threads(count, trunk.device) as threads:
+        torch.set_num_threads(min(for_tails, callers))
+        try:
+            yield lambda work, items: map_ahead(threads, work, items, count + 1)
+        finally:
+            torch.set_num_threads(callers)

@@ -1,0 +1,176 @@
+"""The two ways of classifying, behind the one call that an experiment makes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from histo_platform.encoders import load_encoder
+from histo_platform.encoders.catalog import default_normalize
+from histo_platform.settings.experiment import Experiment
+from histo_platform.training.classifiers import card, saved
+from histo_platform.training.classifiers.knn import neighbour_shares
+from histo_platform.training.classifiers.vectors import VectorFile
+from histo_platform.training.classifiers.windows import Windows
+
+if TYPE_CHECKING:
+    from histo_platform.encoders.encoder import Encoder
+
+LEAST_SHARE_TO_TRAIN_TOGETHER = 0.7
+MOST_PARAMETERS_TOGETHER = 100_000_000
+
+OnProgress = Callable[[str, int, int], None]
+"""What is being done, to how many images so far, of how many."""
+Question = tuple[int, Windows, np.ndarray]
+"""A model's number, and the rows of some windows that it is to classify."""
+Answers = tuple[list[np.ndarray], Callable[[Path], None]]
+"""Probabilities for each question, and what writes the last model's files to a folder."""
+
+
+@dataclass(frozen=True)
+class StoredSpace:
+    """What the study's own embeddings were made with."""
+
+    weights_hash: str
+    dim: int
+
+
+@dataclass(frozen=True)
+class EncoderChoice:
+    label: str
+    name: str
+    weights: Path | None
+    normalize: Any
+    """As under [encoder], or None for the encoder's own."""
+    device: str
+    stored: StoredSpace | None = None
+    """Given if every set in the experiment has embeddings from this encoder in the study."""
+
+    @property
+    def fixed_normalize(self) -> Any:
+        """Images without a slide never get statistics of their own, which could betray a class."""
+        return "model" if self.normalize in (None, "slide") else self.normalize
+
+    @cached_property
+    def loaded(self) -> "Encoder":
+        return load_encoder(self.name, self.weights, self.fixed_normalize, self.device)
+
+    def for_card(self, method: str) -> dict[str, Any]:
+        if stored := self.stored if method == "knn" else None:
+            weights_hash, normalize = (
+                stored.weights_hash,
+                self.normalize or default_normalize(self.name),
+            )
+        else:
+            weights_hash, normalize = self.loaded.weights_hash, self.fixed_normalize
+        return {"encoder": self.name, "weights_hash": weights_hash, "normalize": normalize}
+
+
+@dataclass(frozen=True)
+class Task:
+    experiment: Experiment
+    train: Windows
+    labels: np.ndarray
+    """The class number of each training window."""
+    n_classes: int
+    side_px: int
+    on_progress: OnProgress
+
+
+class Neighbours:
+    method, blocks = "knn", None
+
+    def __init__(self, task: Task, encoder: EncoderChoice, scratch: Path) -> None:
+        self._task, self._encoder, self._scratch = task, encoder, scratch
+        self._embedded: dict[Windows, VectorFile] = {}
+
+    def __call__(self, members: list[np.ndarray], asked: Sequence[Question], seed: int) -> Answers:
+        task, encoder = self._task, self._encoder
+        reference = self._vectors(task.train)
+        found = [
+            neighbour_shares(
+                reference,
+                task.labels,
+                self._vectors(windows),
+                task.n_classes,
+                task.experiment.k,
+                encoder.device,
+                reference_rows=members[model],
+                query_rows=rows,
+                on_progress=partial(task.on_progress, "Finding neighbours"),
+            )
+            for model, windows, rows in asked
+        ]
+
+        def write(folder: Path) -> None:
+            saved.write_reference(folder, reference, task.labels, members[-1])
+            if encoder.weights:
+                saved.write_tensors(folder / card.WEIGHTS, encoder.loaded.network.state_dict())
+
+        return found, write
+
+    def _vectors(self, windows: Windows) -> VectorFile:
+        if windows not in self._embedded:
+            encoder, labelled = self._encoder, windows.labelled
+            path = self._scratch / f"{len(self._embedded)}.npy"
+            if encoder.stored and labelled.copy_stored:
+                labelled.copy_stored(
+                    out := VectorFile.create(path, len(windows), encoder.stored.dim)
+                )
+            else:
+                from histo_platform.training.classifiers.embedding_cache import embed_windows
+
+                out = VectorFile.create(path, len(windows), encoder.loaded.dim)
+                told = partial(self._task.on_progress, f"Embedding {labelled.name}")
+                embed_windows(windows, encoder.loaded, self._task.side_px, out, told)
+            self._embedded[windows] = out
+        return self._embedded[windows]
+
+
+class FineTuning:
+    method = "finetune"
+
+    def __init__(self, task: Task, encoder: EncoderChoice, blocks: str) -> None:
+        self._task, self._encoder, self.blocks = task, encoder, blocks
+
+    def __call__(self, members: list[np.ndarray], asked: Sequence[Question], seed: int) -> Answers:
+        from histo_platform.training.classifiers.finetuning import fine_tune, predict_with_tail
+        from histo_platform.training.classifiers.partial_network import Trunk, count_blocks
+        from histo_platform.training.precision import product_dtype
+
+        task, device = self._task, self._encoder.device
+        encoder = self._encoder.loaded
+        blocks = count_blocks(encoder, self.blocks)
+        trunk = Trunk(encoder, blocks, task.side_px, device, product_dtype(device))
+        pooled = len(np.unique(np.concatenate(members)))
+        together = (
+            min(map(len, members)) >= LEAST_SHARE_TO_TRAIN_TOGETHER * pooled
+            and len(members) * trunk.parameters_left <= MOST_PARAMETERS_TOGETHER
+        )
+        numbers = list(range(len(members)))
+        found: dict[int, np.ndarray] = {}
+        for group in [numbers] if together else [[number] for number in numbers]:
+            tails = fine_tune(
+                trunk,
+                task.train,
+                task.labels,
+                [members[number] for number in group],
+                task.n_classes,
+                task.experiment,
+                seed,
+                partial(task.on_progress, "Training"),
+            )
+            for place, (model, windows, rows) in enumerate(asked):
+                if model in group:
+                    told = partial(task.on_progress, f"Scoring {windows.labelled.name}")
+                    tail = tails[group.index(model)]
+                    found[place] = predict_with_tail(trunk, tail, windows, rows, told)
+
+        def write(folder: Path) -> None:
+            saved.write_tensors(folder / card.WEIGHTS, tails[-1].encoder_tensors())
+            saved.write_tensors(folder / card.HEAD, tails[-1].head.state_dict())
+
+        return [found[place] for place in range(len(asked))], write

@@ -1,0 +1,79 @@
+"""A classifier's files, and the predictions that it makes once they are loaded again."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors.numpy
+from scipy.special import softmax
+
+from histo_platform.encoders import load_encoder
+from histo_platform.errors import EncoderError, SettingsError
+from histo_platform.training.classifiers import card as files
+from histo_platform.training.classifiers.card import Card, read_card
+from histo_platform.training.classifiers.knn import REFERENCE_BLOCK, neighbour_shares
+from histo_platform.training.classifiers.vectors import VectorFile, Vectors
+
+if TYPE_CHECKING:
+    from histo_platform.encoders.encoder import Encoder
+
+
+def write_tensors(path: Path, named: Mapping[str, Any]) -> None:
+    tensors = {name: tensor.cpu().contiguous().numpy() for name, tensor in named.items()}
+    path.write_bytes(safetensors.numpy.save(tensors))
+
+
+def write_reference(
+    folder: Path, vectors: VectorFile, labels: np.ndarray, rows: np.ndarray
+) -> None:
+    kept = VectorFile.create(folder / files.REFERENCE, len(rows), vectors[rows[:1]].shape[1])
+    for start in range(0, len(rows), REFERENCE_BLOCK):
+        block = np.arange(start, min(start + REFERENCE_BLOCK, len(rows)))
+        kept[block] = vectors[rows[block]]
+    np.save(folder / files.REFERENCE_LABELS, labels[rows].astype(np.uint8))
+
+
+@dataclass(frozen=True)
+class Classifier:
+    card: Card
+    folder: Path
+    device: str
+    from_embeddings: Callable[[Vectors], np.ndarray]
+    """Its encoder's embeddings (n, dim) -> probabilities (n, classes)."""
+
+    def load_encoder(self) -> "Encoder":
+        """With the normalisation that the classifier was trained with."""
+        card, own = self.card, self.folder / files.WEIGHTS
+        has_own = card.method == "finetune" or own.exists()
+        weights = own if has_own else None
+        encoder = load_encoder(card.encoder, weights, card.normalize, self.device)  # type: ignore[arg-type]
+        if not has_own and encoder.weights_hash != card.weights_hash:
+            raise EncoderError(
+                f"{self.folder.name} was fitted with other weights than {card.encoder}'s published "
+                "ones. Use it in a study with the same [encoder], or fit it again."
+            )
+        return encoder
+
+
+def load_classifier(folder: Path, device: str = "cpu") -> Classifier:
+    card = read_card(folder)
+    try:
+        if card.method == "knn":
+            reference = VectorFile(folder / files.REFERENCE)
+            labels = np.load(folder / files.REFERENCE_LABELS)[: len(reference)]
+            n_classes, k = len(card.classes), card.experiment["k"]
+
+            def predict(embeddings: Vectors) -> np.ndarray:
+                return neighbour_shares(reference, labels, embeddings, n_classes, k, device)
+        else:
+            head = safetensors.numpy.load_file(folder / files.HEAD)
+
+            def predict(embeddings: Vectors) -> np.ndarray:
+                return softmax(embeddings @ head["weight"].T + head["bias"], axis=1)
+    except (OSError, ValueError, EOFError, safetensors.SafetensorError) as error:
+        raise SettingsError(
+            f"The classifier in {folder} is damaged ({error}). Restore it, or train it again."
+        ) from None
+    return Classifier(card, folder, device, predict)

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+
+from histo_platform.training.augmentation import geometry, operations, stains, strong
+from histo_platform.training.augmentation.recipes import augment
+from histo_platform.training.precision import upload_images
+from histo_platform_tests.encoders.conftest import tiles_of
+
+
+@pytest.fixture
+def images():
+    return upload_images(tiles_of(4, 32), "cpu")
+
+
+def test_an_image_gets_two_three_or_four_distinct_operations_as_often_as_in_the_paper():
+    drawn = strong.draw_operations(20_000, np.random.default_rng(0))
+    counts = np.bincount(sum(drawn.values()), minlength=5) / 20_000
+    assert counts == pytest.approx([0, 0, 0.5, 0.3, 0.2], abs=0.01)
+    assert len(drawn) == 19
+    assert [chosen.mean() for chosen in drawn.values()] == pytest.approx([2.7 / 19] * 19, abs=0.01)
+
+
+@pytest.mark.parametrize("name", strong.RANGES)
+def test_an_operation_changes_each_image_by_its_own_magnitude_alone(name, images):
+    magnitudes = torch.linspace(*strong.RANGES[name], 4)
+
+    def changed(batch):
+        operation = strong._operation(name, images.device, np.random.default_rng(0))
+        return operation(batch, magnitudes)
+
+    together, beside_black = changed(images), changed(images * torch.eye(4)[1].view(4, 1, 1, 1))
+    assert together.min() >= 0 and together.max() <= 1
+    assert torch.isfinite(beside_black).all()
+    assert torch.allclose(together[1], beside_black[1], atol=1e-5)
+    assert not torch.allclose(together, images, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "name, neutral",
+    [("brightness", 1), ("contrast", 1), ("saturation", 1), ("gamma", 1), ("hue", 0), ("blur", 0),
+     ("tone", 0.5), ("posterize", 8), ("solarize", 255), ("sharpen", 0), ("emboss", 0)],
+)  # fmt: skip
+def test_a_neutral_magnitude_leaves_an_image_as_it_is(name, neutral, images):
+    assert torch.allclose(
+        getattr(operations, name)(images, torch.full((4,), float(neutral))), images, atol=5e-3
+    )
+
+
+def test_without_perspective_or_zoom_a_warp_is_exactly_one_of_four_flips(images, monkeypatch):
+    monkeypatch.setattr(geometry, "PERSPECTIVE_CHANCE", 0)
+    flips = [images[0], images[0].flip(1), images[0].flip(2), images[0].flip(1, 2)]
+    warped = geometry.warp(images[:1].expand(40, -1, -1, -1), np.random.default_rng(0))
+    found = [
+        [torch.allclose(image, flip, atol=1e-4) for flip in flips].index(True) for image in warped
+    ]
+    assert set(found) == {0, 1, 2, 3}
+
+
+def test_crops_lie_in_their_image_and_cover_the_share_asked_for():
+    sizes = np.tile([2500, 2000], (2000, 1))
+    boxes = geometry.draw_crops(sizes, (0.01, 0.2), np.random.default_rng(0))
+    shares = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) / (2500 * 2000)
+    assert (boxes[:, :2] >= 0).all() and (boxes[:, 2:] <= sizes).all()
+    assert (shares.min(), shares.max()) == pytest.approx((0.01, 0.2), abs=0.002)
+
+
+def test_restaining_changes_tissue_but_leaves_glass_pale(images):
+    images[:, :, :8] = 1
+    changed = stains.restain(images, np.random.default_rng(0))
+    assert changed[:, :, :8].min() > 0.9
+    assert (changed - images)[:, :, 8:].abs().mean() > 0.03
+
+
+@pytest.mark.parametrize("recipe", ["robust", "paper", "flips"])
+def test_a_seed_decides_the_whole_recipe(recipe, images):
+    many = images.repeat(8, 1, 1, 1)
+    first, again, other = (augment(many, recipe, np.random.default_rng(s)) for s in (0, 0, 1))
+    assert torch.equal(first, again) and not torch.equal(first, other)
+    assert torch.equal(many, images.repeat(8, 1, 1, 1))
