@@ -19,7 +19,7 @@ def print_summary(plan: Plan, style: str) -> None:
             cohort.name,
             len(cohort.slides),
             *(_published(plan, cohort).get("slides", {}).get(status, 0) for status in _STATUSES),
-            len(cohort.pending),
+            _pending(plan, cohort),
             _published(plan, cohort).get("tiles", 0),
             _published(plan, cohort).get("patients", 0),
             "stale" if cohort.name in stale or cohort.pending else "up to date",
@@ -46,6 +46,12 @@ def has_faults(plan: Plan) -> bool:
 
 def _published(plan: Plan, cohort: CohortPlan) -> dict[str, Any]:
     return plan.published["cohorts"].get(cohort.name, {}) if plan.published else {}
+
+
+def _pending(plan: Plan, cohort: CohortPlan) -> int:
+    """During a run, also the slides that are stored but not yet published."""
+    shown = sum(_published(plan, cohort).get("slides", {}).values())
+    return max(len(cohort.pending), len(cohort.slides) - shown)
 
 
 def _cohort_lines(plan: Plan, cohort: CohortPlan) -> list[str]:

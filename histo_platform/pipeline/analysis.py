@@ -91,7 +91,9 @@ def _analyse_cohort(
             cohort.notes.append("Survival models wait until every slide is embedded.")
     elif not plan.clinical_hash:
         last = "cluster fractions" + " and purity" * ("purity" in cohort.steps)
-        cohort.notes.append(f"No clinical table, so this cohort stops at {last}.")
+        cohort.notes.append(
+            f"No clinical table in cohorts/{cohort.name}/, so this cohort stops at {last}."
+        )
     return cohort
 
 

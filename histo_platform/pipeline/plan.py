@@ -11,7 +11,7 @@ from typing import Any
 
 import histo_platform
 from histo_platform.annotations.files import annotation_files, annotation_stamps
-from histo_platform.clinical.files import clinical_files
+from histo_platform.clinical.files import clinical_files, unread_table_notes
 from histo_platform.errors import SettingsError, SheetError
 from histo_platform.pipeline.imported import import_recipe, import_refusal, pair_imports
 from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
@@ -220,6 +220,7 @@ def _plan_cohort(
     slides, notes = _plan_slides(study, space, name, files, records)
     if not found and not os.access(study.slides_folder(name), os.R_OK):
         notes.append(f"The folder {study.slides_folder(name)} is missing or cannot be read.")
+    notes += unread_table_notes(study.cohort_folder(name), study.settings.cohort(name).clinical)
     annotations = annotation_files(study.cohort_folder(name), [(s.file, s.stem) for s in slides])
     clinical_hash = _clinical_hash(study, name)
     cohort = CohortPlan(name, slides, vanished, notes, clinical_hash, annotations)
