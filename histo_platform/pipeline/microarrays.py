@@ -18,7 +18,7 @@ from histo_platform.store.places import CORES, THUMBNAIL, result_folder
 from histo_platform.store.results import read_tiles
 from histo_platform.store.study import Study
 from histo_platform.tma.cores import Cores
-from histo_platform.tma.layout import credit_cores
+from histo_platform.tma.layout import VERSION, credit_cores
 from histo_platform.tma.overview import draw_cores
 from histo_platform.tma.sheet_files import layout_files
 
@@ -36,7 +36,7 @@ def credit_microarrays(study: Study, cohort: CohortState, settings: TmaSettings)
         slide = entry.slide
         sheets = layout_files(study.cohort_folder(cohort.name), slide.file, settings)
         inputs = [
-            *("cores", ANALYSIS_VERSION, slide.slide_id, entry.result.result_id, files),
+            *("cores", ANALYSIS_VERSION, VERSION, slide.slide_id, entry.result.result_id, files),
             *(settings.model_dump(), [sheet.name for sheet in sheets], hash_files(sheets)),
         ]
         stored = stored_or_computed(study, inputs, partial(_credit, study, entry, settings, files))

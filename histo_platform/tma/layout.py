@@ -21,6 +21,8 @@ from histo_platform.tma.placement import (
 from histo_platform.tma.positions import Layout, line_label, position_name
 from histo_platform.tma.sheet import read_layout
 
+VERSION = 2
+"""Raised whenever the same cores and sheet would be credited otherwise."""
 MOST_CORES = 5000
 LEAST_SHARE_FOUND = 0.5
 MOST_TILT_DEGREES = 30
@@ -93,7 +95,24 @@ def match_layout(
         raise _disagreement(cores, grid, layout, fault)
     if others := rivals(best, allowed, cores.whole, filled):
         raise _ambiguity([best, *others], cores, grid, layout, table)
+    _confirm_inner_losses(best, cores, layout, filled, table)
     return _credits(best, cores, layout, filled)
+
+
+def _confirm_inner_losses(
+    placement: Placement, cores: Cores, layout: Layout, filled: np.ndarray, table: str
+) -> None:
+    """A gap that the sheet omits, with an edge line lost, looks exactly like a lost inner line."""
+    if layout.rows.sectors[-1] or layout.columns.sectors[-1]:
+        return  # This sheet does draw its gaps.
+    for lost, lines in zip(_lost_lines(placement, cores, layout), (filled, filled.T), strict=True):
+        present = set(range(len(lines))).difference(lost)
+        if any(min(present) < line < max(present) and lines[line].any() for line in lost):
+            raise SheetError(
+                "An empty line runs through the array. If it is a gap between sectors, leave a "
+                f"blank row or column for it in {layout.source}. If its cores are lost, state "
+                f"under {table}: {_losses(placement, cores, layout)}."
+            )
 
 
 def _expected(layout: Layout, stated: TmaSlideSettings) -> np.ndarray:

@@ -18,7 +18,6 @@ from histo_platform.tma.grid import Grid, Lines
 from histo_platform.tma.positions import Layout, SheetLines
 
 MOST_UNLISTED = 6
-NEARLY_COMPLETE = 0.95
 MOST_ALIGNMENTS = 2000
 MOST_PLACEMENTS = 20_000
 # In pitches: how far a distance may be from the sheet's, and the least that a gap adds to it.
@@ -95,9 +94,8 @@ def rivals(
     stragglers = _stragglers(best, whole, filled)
     # A sheet that leaves out one thing may leave out another, so one conflict is not enough.
     enough = best.conflicts + (2 if best.conflicts or stragglers.any() else 1)
-    # Labs leave a marker's cell blank. Where cores fall off, one empty corner may just be a loss.
-    complete = np.count_nonzero(whole & best.placed) >= NEARLY_COMPLETE * filled.sum()
-    blanks_excused = int(np.count_nonzero(~filled) == 1 and not complete)
+    # Labs leave a marker's cell blank. The one empty corner may then just be a loss.
+    blanks_excused = int(np.count_nonzero(~filled) == 1)
 
     def is_rival(other: Placement) -> bool:
         excused = min(other.on_blanks, blanks_excused) + (stragglers & ~other.placed).sum()

@@ -23,6 +23,7 @@ TRUE_SHEETS = {
     "symmetric, orientation stated": {"stated": True},
     "symmetric, nothing stated": {},
     "inner line lost, orientation stated": {"stated": True, "line": "inner"},
+    "inner line lost, that stated too": {"stated": True, "line": "inner", "line_stated": True},
     "edge line lost, orientation stated": {"stated": True, "line": "edge"},
     "edge line lost, that stated too": {"stated": True, "line": "edge", "line_stated": True},
     "unlisted markers, orientation stated": {"stated": True, "extra": True},

@@ -77,21 +77,33 @@ def test_a_lost_marker_or_a_loss_that_mirrors_the_blanks_is_ambiguous(credit):
             credit(cells, cut(cells, lost=lost))
 
 
-def test_one_blank_corner_decides_only_where_few_cores_fall_off(credit):
+def test_one_blank_corner_does_not_settle_the_orientation(credit):
     cells = block(6, 8)
     cells[0, 0] = ""
     section = cut(cells, ("bottom-right", "down"), lost=[(2, 2)])
-    assert patients(credit(cells, section)) == section.patients
-    # The blank really holds a marker, and the opposite corner is one of several losses.
-    section = cut(block(6, 8), lost=[(5, 7), (2, 2), (3, 5), (1, 4)])
+    stated = {"first_corner": "bottom-right", "rows_run": "down"}
+    assert patients(credit(cells, section, **stated)) == section.patients
+    # The blank really holds a marker, and the opposite corner has fallen off.
+    section = cut(block(6, 8), lost=[(5, 7)])
     with pytest.raises(SheetError, match="orientation is ambiguous"):
         credit(cells, section)
 
 
-def test_a_lost_inner_row_and_column_shift_nobody(credit):
+def test_a_lost_inner_row_and_column_shift_nobody_once_confirmed(credit):
     cells = with_marker(block(6, 8))
     section = cut(cells, ("top-right", "down"), lost=row(2) + [(i, 4) for i in range(6)])
-    assert patients(credit(cells, section)) == section.patients
+    with pytest.raises(SheetError, match="An empty line") as refusal:
+        credit(cells, section)
+    offer = re.search(r"(missing_rows = .*) and (.*)\.$", str(refusal.value)).groups()
+    assert patients(credit(cells, section, **tomllib.loads("\n".join(offer)))) == section.patients
+
+
+def test_a_gap_that_the_sheet_omits_is_not_taken_for_a_lost_row(credit):
+    cells = block(3, 7, (2, 1))
+    section = cut(cells, lost=row(6))
+    with pytest.raises(SheetError, match="If it is a gap between sectors"):
+        credit(np.delete(cells, 3, axis=0), section, **UPRIGHT)
+    assert patients(credit(cells, section, **UPRIGHT)) == section.patients
 
 
 def test_a_lost_edge_row_is_placed_by_a_marker_or_by_sectors(credit):
