@@ -1,7 +1,7 @@
 PYTHON ?= python3
 UV := $(shell command -v uv || echo .uv/bin/uv)
 
-.PHONY: demo test lint install lock docs
+.PHONY: demo test lint check-installs install lock docs
 
 demo: install
 	.venv/bin/histo demo
@@ -14,6 +14,9 @@ lint: install
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+check-installs: install
+	.venv/bin/python .ci/installs.py $(UV)
 
 install: .venv/installed
 
