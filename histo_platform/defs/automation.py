@@ -8,6 +8,7 @@ import dagster as dg
 
 from histo_platform.defs.abandoned import UNDER_WAY, fail_abandoned_runs
 from histo_platform.defs.cohorts import cohorts_due
+from histo_platform.defs.failed_partitions import not_shown_as_failed
 from histo_platform.defs.jobs import analyse_cohorts, embed_slides, score_tiles, slide_run_config
 from histo_platform.defs.partitions import in_batches, range_tags, register_partitions
 from histo_platform.defs.scope import served_study
@@ -56,12 +57,16 @@ def new_slides(context: dg.SensorEvaluationContext, plan: Plan) -> Tick:
         return dg.SkipReason("Slides are being embedded.")
     watching = plan.study.settings.arrivals.watch
     recorded = instance.get_materialized_partitions(dg.AssetKey("embeddings"))
+    # No run would ever come upon these, so the UI would not say what is wrong with them.
+    refused = [s.slide_id for s in plan.slides if s.refusal and s.slide_id not in recorded]
+    untold = not_shown_as_failed(instance, refused)
     due = [
         slide
         for slide in plan.slides
         if (watching and slide.stale and slide.slide_id not in changing)
         # Stored, but this instance is new, or a run was killed before it could say so.
         or (slide.result and slide.slide_id not in recorded)
+        or slide.slide_id in untold
     ]
     if not due:
         waiting = sum(len(cohort.pending) for cohort in plan.cohorts)

@@ -8,7 +8,14 @@ turned bad would stay green. There is no public call for this; a test pins it.
 import dagster as dg
 from dagster._core.events import AssetMaterializationPlannedData
 
-from histo_platform.defs.partitions import chosen_partitions
+from histo_platform.defs.partitions import by_slide, chosen_partitions
+
+
+def not_shown_as_failed(instance: dg.DagsterInstance, partitions: list[str]) -> set[str]:
+    if not partitions:
+        return set()
+    shown = instance.get_status_by_partition(dg.AssetKey("slides"), partitions, by_slide) or {}
+    return {key for key in partitions if not (status := shown.get(key)) or status.value != "FAILED"}
 
 
 def mark_failed(context: dg.AssetExecutionContext, partition: str) -> None:

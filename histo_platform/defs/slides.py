@@ -77,7 +77,7 @@ def slide_assets(  # type: ignore[no-untyped-def]  # Dagster would read a type a
             failed[slide.slide_id] = f"{slide.cohort}/{slide.file}: {slide.failure}"
             mark_failed(context, slide.slide_id)
         if slide.result or slide.failure:
-            yield from _events(context, scope.plan.study, slide, tiles_per_second)
+            yield from _events(scope.plan.study, slide, tiles_per_second)
         else:
             context.log.warning(f"{slide.file} is changing or is gone, and is left for later.")
     if failed:
@@ -123,19 +123,18 @@ def _bring_up_to_date(
 
 
 def _events(
-    context: dg.AssetExecutionContext,
     study: Study,
     slide: PlannedSlide,
     tiles_per_second: float | None,
 ) -> Iterator[dg.AssetMaterialization | dg.AssetObservation | dg.AssetCheckEvaluation]:
-    key, checks = slide.slide_id, context.selected_asset_check_keys
-    if READABLE.key in checks:
-        yield evaluation(READABLE, key, slide.failure, dg.AssetCheckSeverity.ERROR, file=slide.file)
+    """For all three assets, whichever were chosen, or a mended slide would stay red in two."""
+    key = slide.slide_id
+    yield evaluation(READABLE, key, slide.failure, dg.AssetCheckSeverity.ERROR, file=slide.file)
     if not (result := slide.result):
         # Unlike the check's verdict, this is shown beside the partition.
         why = {"file": slide.file, "failed because": slide.failure}
-        for asset_key in context.selected_asset_keys:
-            yield dg.AssetObservation(asset_key, partition=key, metadata=why)
+        for asset in _DESCRIPTIONS:
+            yield dg.AssetObservation(asset, partition=key, metadata=why)
         return
     overlay = result_folder(study.storage, result.result_id) / THUMBNAIL
     metadata: dict[str, dict[str, Any]] = {
@@ -162,9 +161,5 @@ def _events(
         },
     }
     for asset, shown in metadata.items():
-        if dg.AssetKey(asset) in context.selected_asset_keys:
-            yield materialization(asset, key, result.result_id, shown)
-    if QUALITY.key in checks:
-        yield evaluation(
-            QUALITY, key, " ".join(quality_warnings(result, study.settings.tiles)) or None
-        )
+        yield materialization(asset, key, result.result_id, shown)
+    yield evaluation(QUALITY, key, " ".join(quality_warnings(result, study.settings.tiles)) or None)

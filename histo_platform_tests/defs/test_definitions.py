@@ -198,7 +198,7 @@ def test_a_slide_that_fails_at_night_shows_as_failed_with_its_reason_until_mende
     list(news.lines())
 
     def statuses():
-        found = served.instance.get_status_by_partition(dg.AssetKey("slides"), keys, by_slide)
+        found = served.instance.get_status_by_partition(dg.AssetKey("embeddings"), keys, by_slide)
         return [found[key].value for key in keys]
 
     run = served.launch("embed_slides", dg.RunRequest())
@@ -210,9 +210,19 @@ def test_a_slide_that_fails_at_night_shows_as_failed_with_its_reason_until_mende
     assert count.startswith("    2 failed") and failures[0].startswith("    a/new.tiff: ")
 
     served.study.add_slide("new.tiff", 50)
-    served.launch("embed_slides", dg.RunRequest(tags={"dagster/partition": keys[1]}))
+    only = {"asset_selection": [dg.AssetKey("slides")], "tags": {"dagster/partition": keys[1]}}
+    assert served.launch("embed_slides", dg.RunRequest(**only)).success
     assert statuses() == ["FAILED", "MATERIALIZED"]
     assert [line.rpartition(": ")[2] for line in news.lines()] == ["done"]
+
+
+def test_a_slide_that_is_refused_unread_is_shown_as_failed_once(served):
+    served.settle()
+    served.study.slide("scan.vsi").write_bytes(b"another maker's")
+    slides, _ = served.settle()
+    key = slide_id("a", "scan.vsi")
+    assert not slides.success and "not supported" in checks(slides)["readable", key].description
+    assert served.settle() == []
 
 
 def test_the_console_gives_the_cause_of_a_run_that_failed_as_a_whole(served):

@@ -43,7 +43,8 @@ def test_dagster_is_guarded_too_and_a_kill_ends_everything_but_the_label(done):
             wait_for(lambda: app.get("/status").json()["state"] == "waiting", "the publisher")
             everything = family(server.pid)
             server.kill()
-            wait_for(lambda: are_gone(everything), "every process to end")
+        # Only now, since a run that a sensor had begun waits for the lock, and then finishes.
+        wait_for(lambda: are_gone(everything), "every process to end")
     assert read_review(done.open()).nodes["0"].label == "Stroma"
 
 
