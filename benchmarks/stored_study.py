@@ -21,9 +21,15 @@ DIM, TILE_PX, PATTERNS = 384, 224, 48
 def write_stored_study(root: Path, n_slides: int, tiles_per_slide: int) -> Study:
     """Not yet clustered or published. The slide files are stand-ins that cannot be opened."""
     study = create_study(root, {f"cohorts.{COHORT}": {"synthetic": True}})
-    folder = study.slides_folder(COHORT)
+    add_stored_cohort(study, COHORT, n_slides, tiles_per_slide)
+    return study
+
+
+def add_stored_cohort(study: Study, cohort: str, n_slides: int, tiles_per_slide: int) -> None:
+    first = len(make_plan(study).slides)
+    folder = study.slides_folder(cohort)
     folder.mkdir(parents=True)
-    for number in range(n_slides):
+    for number in range(first, first + n_slides):
         (folder / f"{number:05d}.svs").write_text(f"stands in for synthetic slide {number}")
     rng = np.random.default_rng(0)
     patterns = rng.standard_normal((PATTERNS, DIM), np.float32)
@@ -32,20 +38,20 @@ def write_stored_study(root: Path, n_slides: int, tiles_per_slide: int) -> Study
     pool = (patterns[pattern_of] + rng.standard_normal((len(pattern_of), DIM), np.float32)).astype(
         "f2"
     )
-    for slide in make_plan(study).slides:
+    rng = rng.spawn(1)[0] if first else rng
+    for slide in (slide for slide in make_plan(study).slides if slide.cohort == cohort):
         job = SlideJob(slide.slide_id, folder / slide.file, study.settings.tiles)
         embeddings = pool[rng.choice(len(pool), tiles_per_slide, replace=False)]
         content_hash, recipe_id, found = hash_files([job.path]), slide.recipes[0].id, slide.found
         stored = result_folder(study.storage, result_id(content_hash, recipe_id))
         result = write_result(stored, _embedded(job, embeddings), recipe_id)
         record = SlideRecord(
-            *(slide.slide_id, COHORT, slide.file, found.stem, found.size, found.mtime_ns),
+            *(slide.slide_id, cohort, slide.file, found.stem, found.size, found.mtime_ns),
             recipe_id=recipe_id,
             content_hash=content_hash,
             result=result,
         )
         commit_record(study, record)
-    return study
 
 
 def _embedded(job: SlideJob, embeddings: np.ndarray) -> EmbeddedSlide:

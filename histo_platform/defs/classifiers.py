@@ -12,7 +12,7 @@ from histo_platform.settings.experiment import Experiment
 _FAILURES_SHOWN = 50
 
 
-class ExperimentConfig(dg.Config, Experiment):  # type: ignore[misc]
+class ExperimentConfig(dg.Config, Experiment):
     """As the options of `histo classifier`. Paths are relative to the study."""
 
 

@@ -60,6 +60,10 @@ class Experiment(BaseModel):
     weight_decay: float = Field(0.05, ge=0, le=1)
     """Of weight matrices."""
 
+    @property
+    def is_sweep(self) -> bool:
+        return max(len(self.blocks), len(self.tiles), len(self.slides)) > 1
+
     @field_validator("blocks")
     @classmethod
     def _are_blocks(cls, given: list[str]) -> list[str]:

@@ -99,7 +99,7 @@ def conduct(
             findings.rows += rows
             if study:
                 stored.add_scores(study, [row | record for row in rows])
-    if design.is_sweep:
+    if experiment.is_sweep:
         is_synthetic = any(settings.cohort(name).synthetic for name, _ in cohorts.values())
         findings.figure = _draw(findings.rows, out or base, is_synthetic)
     return findings
@@ -108,7 +108,7 @@ def conduct(
 def _check_name(experiment: Experiment, out: Path | None) -> None:
     if not experiment.name:
         return
-    if max(map(len, (experiment.blocks, experiment.tiles, experiment.slides))) > 1:
+    if experiment.is_sweep:
         raise SettingsError("A sweep saves no classifier. Leave out --name, or train just one.")
     if not out:
         raise SettingsError("Outside a study, --name needs --out: the folder to save it in.")
@@ -128,7 +128,8 @@ def _named_cohorts(
     experiment: Experiment, study: Study | None, base: Path
 ) -> dict[str, tuple[str, str | None]]:
     """Of the sets that are not files: the cohort, and the source of its labels if one is named."""
-    known, named = study.cohorts() if study else [], {}
+    known = study.cohorts() if study else []
+    named: dict[str, tuple[str, str | None]] = {}
     for text in (experiment.train, *experiment.test):
         cohort, _, source = text.rpartition(":")
         if source in ("annotations", "labels") and cohort in known:
@@ -191,7 +192,7 @@ def _remarks(design: Design, out: Path | None) -> list[str]:
             )
     if any(s.labelled.name.endswith(":labels") for s in design.tests or [design.train]):
         remarks.append("Scores against cluster labels measure agreement with the clusters.")
-    if not out and design.experiment.method == "finetune" and not design.is_sweep:
+    if not out and design.experiment.method == "finetune" and not design.experiment.is_sweep:
         remarks.append("This is no study, so the classifier is only kept if you give --out.")
     return remarks
 

@@ -3,7 +3,6 @@
 import cv2
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 from torchvision.ops import roi_align
@@ -50,11 +49,13 @@ def warp(images: Tensor, random: np.random.Generator, most_zoom: float = 1.0) ->
 
 
 def draw_crops(
-    sizes_px: np.ndarray, areas: tuple[ArrayLike, ArrayLike], random: np.random.Generator
+    sizes_px: np.ndarray,
+    areas: tuple[float, float] | tuple[np.ndarray, np.ndarray],
+    random: np.random.Generator,
 ) -> np.ndarray:
     """A box in each image, covering a share of it: (n, 2) width, height -> (n, 4) of edges."""
     count = len(sizes_px)
-    side = np.sqrt(sizes_px.prod(axis=1) * random.uniform(*np.array(areas), size=count))
+    side = np.sqrt(sizes_px.prod(axis=1) * random.uniform(areas[0], areas[1], count))
     stretch = MOST_ASPECT ** random.uniform(-0.5, 0.5, count)
     extent = np.minimum(np.stack([side * stretch, side / stretch], axis=1), sizes_px)
     corner = random.random((count, 2)) * (sizes_px - extent)

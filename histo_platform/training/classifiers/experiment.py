@@ -56,10 +56,6 @@ class Design:
         limits = [("tiles", n) for n in asked.tiles] + [("slides", n) for n in asked.slides]
         return [*dict.fromkeys(limits)] or [None]
 
-    @property
-    def is_sweep(self) -> bool:
-        return len(self.sizes) > 1 or len(self.experiment.blocks) > 1
-
 
 def design_experiment(
     experiment: Experiment, train: LabelledSet, tests: Sequence[LabelledSet], side_px: int
@@ -114,7 +110,7 @@ def run_experiment(
             for repeat in range(repeats):
                 stage = f"{encoder.label}, repeat {repeat + 1} of {repeats}"
                 # The first, never the best: choosing by the test score would flatter it.
-                keeps = keep if repeat == 0 and not design.is_sweep else None
+                keeps = keep if repeat == 0 and not experiment.is_sweep else None
                 seed = experiment.seed + repeat
                 members, asked = _split(design, size, seed, bool(keeps))
                 _check_members(design, method.method, members)

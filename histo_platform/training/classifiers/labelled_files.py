@@ -74,7 +74,7 @@ def read_labelled_files(
             )
         root, (files, labels), identities, scales, kept = path, _class_folders(path), {}, None, {}
     else:
-        sheet = read_sheet(path, ["path", "label"] + [group] * (group is not None and not is_test))
+        sheet = read_sheet(path, ["path", "label", *([group] if group and not is_test else [])])
         root, files, labels = path.parent, _filled(sheet, "path"), _filled(sheet, "label")
         identities, scales = _identities(sheet, group), _scales(sheet)
         kept = {name: np.array(sheet.column(name)) for name in columns if sheet.has(name)}

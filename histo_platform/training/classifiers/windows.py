@@ -48,8 +48,9 @@ def cover(labelled: LabelledSet, side_um: float | None) -> Windows:
     They overlap as needed to cover each image evenly.
     """
     sizes = labelled.sizes_px
-    known = side_um is not None and labelled.mpp is not None
-    sides = side_um / labelled.mpp if known else _own_sides_px(labelled)  # type: ignore[operator]
+    sides = _own_sides_px(labelled)
+    if side_um is not None and labelled.mpp is not None:
+        sides = side_um / labelled.mpp
     fits = sizes / sides[:, None]
     if fits.min() < 1 / SCALE_TOLERANCE:
         raise SettingsError(
