@@ -13,8 +13,13 @@ Row = dict[str, Any]
 def pretraining_rows(study: Study) -> dict[str, list[Row]]:
     runs, log = [], []
     for folder in run_folders(study):
-        runs.append(run_row(folder))
-        log += [{"run": folder.name, **row} for row in read_progress(folder)["log"]]
+        try:
+            run, rows = run_row(folder), read_progress(folder)["log"]
+        except (KeyError, TypeError, ValueError):
+            # These folders are in plain sight, and no edit to one may hold up the study's tables.
+            run, rows = {"run": folder.name, "status": "unreadable"}, []
+        runs.append(run)
+        log += [{"run": folder.name, **row} for row in rows]
     return {"pretraining_runs": runs, "pretraining_log": log}
 
 

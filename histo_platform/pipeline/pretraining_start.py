@@ -90,10 +90,12 @@ def begin(
 
 
 def check_settings(folder: RunFolder, settings: PretrainingSettings, start: Start) -> None:
-    record = read_json(folder.record)
-    if record is None:
-        raise _refusal(folder, f"its {folder.record.name} is missing", "Put that back")
-    then, now = record["settings"], _shaping(folder.study, settings, start)
+    try:
+        then = read_json(folder.record)["settings"]
+    except (KeyError, TypeError, ValueError):
+        cause = f"its {folder.record.name} is missing or damaged"
+        raise _refusal(folder, cause, "Put that back") from None
+    now = _shaping(folder.study, settings, start)
     changes = [
         "it started from other weights"
         if key == "weights"

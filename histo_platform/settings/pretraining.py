@@ -46,8 +46,8 @@ class PretrainingSettings(Section):
     teacher_momentum: float | None = Field(None, gt=0, lt=1)
     """Share of the teacher that a step leaves as it is, at first; it rises to 1. By default
     0.996, and less in runs of under 5,000 steps."""
-    teacher_temperature: float = Field(0.04, gt=0, lt=0.1)
-    """What the teacher's temperature moves to from 0.04, over the first 30% of the steps."""
+    teacher_temperature: float = Field(0.04, ge=0.01, lt=0.1)
+    """Lower gives sharper targets. One above 0.04 is reached over the first 30% of the steps."""
     prototypes: int = Field(65_536, ge=16, le=262_144)
     """Outputs of the DINO head."""
     head_width: int = Field(2048, ge=16, le=8192)
@@ -62,6 +62,8 @@ class PretrainingSettings(Section):
     """Their side, in pixels."""
     local_area: list[Share] = Field([0.02, 0.12], min_length=2, max_length=2)
     """Least and greatest share of the tile that one shows."""
+    colour_changes: float = Field(1.0, ge=0, le=2)
+    """Strength of the changes to the crops' colours: 1 is DINO's, and 0 none."""
     tiles_per_visit: int = Field(16, ge=1, le=256)
     """Tiles read each time a slide is opened. Twice as many batches are held in memory."""
     mixed_precision: bool = True

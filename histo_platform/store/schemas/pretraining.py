@@ -9,7 +9,7 @@ PRETRAINING_RUNS = Table(
     "One row per pre-training run, as of its last checkpoint",
     (
         RUN,
-        Column("status", "VARCHAR", "finished, or unfinished (under way or stopped)"),
+        Column("status", "VARCHAR", "finished, unfinished (under way or stopped) or unreadable"),
         Column("encoder", "VARCHAR", "The name to give under [encoder]"),
         Column("weights", "VARCHAR", "The weights to give there; null until it has finished"),
         Column("normalize", "VARCHAR", "The mean and std that it is trained with, as JSON"),

@@ -1,16 +1,16 @@
 """DINO's head and loss (Caron et al. 2021), and the signs of a collapse."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from timm.layers import trunc_normal_
 from torch import Tensor, nn
 from torch.nn import functional
 
 BOTTLENECK = 256
 STUDENT_TEMPERATURE = 0.1
+CENTRING_ROUNDS = 3
 SIGNS = ("teacher_entropy", "information", "feature_spread")
 
 
@@ -19,11 +19,14 @@ class Head(nn.Module):
 
     def __init__(self, dim: int, width: int, prototypes: int) -> None:
         super().__init__()
-        layers = [nn.Linear(dim, width), nn.Linear(width, width), nn.Linear(width, BOTTLENECK)]
-        for layer in layers:
-            trunc_normal_(layer.weight, std=0.02)
-            nn.init.zeros_(layer.bias)
-        self.project = nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2])
+        # Batch norm takes out what all crops share. Without it the teacher's targets start out
+        # nearly uniform, and a short run or a small batch never gets away from that.
+        self.project = nn.Sequential(
+            *(nn.Linear(dim, width, bias=False), nn.BatchNorm1d(width), nn.GELU()),
+            *(nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.GELU()),
+            nn.Linear(width, BOTTLENECK, bias=False),
+            nn.BatchNorm1d(BOTTLENECK, affine=False),
+        )
         self.prototypes = nn.Parameter(torch.randn(prototypes, BOTTLENECK) / BOTTLENECK**0.5)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -42,6 +45,20 @@ class Projected(nn.Module):
         """From batches of crops, one for each size: cosines (n, prototypes), features (n, dim)."""
         features = torch.cat([self.encoder(batch) for batch in crops])
         return self.head(features), features.detach().float()
+
+
+def even_targets(
+    cosines: Tensor, temperature: float, average: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The teacher's sharpened softmax (n, prototypes), with the prototypes used about equally.
+
+    Sinkhorn-Knopp centring, as in SwAV and DINOv2. `average` is over the processes.
+    """
+    targets = (cosines / temperature).softmax(dim=-1)
+    for _ in range(CENTRING_ROUNDS):
+        targets /= average(targets.mean(0)).clamp_min(1e-30)
+        targets /= targets.sum(-1, keepdim=True)
+    return targets
 
 
 def dino_loss(cosines: Tensor, targets: Tensor) -> Tensor:

@@ -36,13 +36,14 @@ def schedule_at(step: int, settings: PretrainingSettings) -> Schedule:
     # At DINO's 0.996 the teacher is 250 steps behind, and would end a short run where it began.
     momentum = settings.teacher_momentum or min(0.996, max(0.5, 1 - 20 / steps))
     warmed = min(1, step / (TEMPERATURE_WARM_UP * steps))
-    rise = settings.teacher_temperature - FIRST_TEMPERATURE
+    first_temperature = min(FIRST_TEMPERATURE, settings.teacher_temperature)
+    rise = settings.teacher_temperature - first_temperature
     return Schedule(
         encoder_rate=_rate(step - held, steps - held, peak) if step >= held else 0.0,
         head_rate=_rate(step, steps, head_peak),
         weight_decay=cosine(step, steps, *WEIGHT_DECAY),
         teacher_momentum=cosine(step, steps, momentum, 1),
-        teacher_temperature=FIRST_TEMPERATURE + warmed * rise,
+        teacher_temperature=first_temperature + warmed * rise,
         prototypes_held=step < PROTOTYPES_HELD * steps,
     )
 

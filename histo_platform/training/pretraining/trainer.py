@@ -13,12 +13,16 @@ from histo_platform.encoders.normalization import Normalization
 from histo_platform.settings.pretraining import PretrainingSettings
 from histo_platform.training.optimizer import adamw, set_learning_rate
 from histo_platform.training.precision import autocast, gradient_scaler, product_dtype
-from histo_platform.training.pretraining.dino import Projected, collapse_signs, dino_loss
+from histo_platform.training.pretraining.dino import (
+    Projected,
+    collapse_signs,
+    dino_loss,
+    even_targets,
+)
 from histo_platform.training.pretraining.processes import Processes
 from histo_platform.training.pretraining.schedules import WEIGHT_DECAY, Schedule, schedule_at
 from histo_platform.training.pretraining.views import make_views
 
-CENTRE_MOMENTUM = 0.9
 MOST_GRADIENT_NORM = 3.0
 
 
@@ -38,7 +42,6 @@ class Trainer:
         self.student = Projected(encoder, settings.head_width, settings.prototypes).to(device)
         # It stays in training mode, and so keeps batch-norm statistics that fit its own weights.
         self.teacher = copy.deepcopy(self.student).requires_grad_(False)
-        self._centre = torch.zeros(settings.prototypes, device=device)
         self._shared: nn.Module = self.student
         if processes.count > 1:
             devices = [device] if device.type == "cuda" else None
@@ -64,7 +67,7 @@ class Trainer:
             with torch.no_grad():
                 taught, features = self.teacher(views[:1])
             cosines, _ = self._shared(views)
-        targets = ((taught - self._centre) / schedule.teacher_temperature).softmax(dim=-1)
+        targets = even_targets(taught, schedule.teacher_temperature, self.processes.average)
         by_crop = (-1, len(pixels))
         loss = dino_loss(cosines.unflatten(0, by_crop), targets.unflatten(0, by_crop))
         self._scaler.scale(loss).backward()
@@ -72,7 +75,6 @@ class Trainer:
 
         follow = get_ema_multi_avg_fn(schedule.teacher_momentum)
         follow(list(self.teacher.parameters()), list(self.student.parameters()), None)
-        self._centre.lerp_(self.processes.average(taught.mean(0)), 1 - CENTRE_MOMENTUM)
         self.steps_done += 1
         return torch.cat([loss.detach()[None], collapse_signs(targets, features)])
 
@@ -81,19 +83,19 @@ class Trainer:
         """As the saved weights would: uint8 (n, h, w, 3) -> float32 (n, dim)."""
         self.teacher.eval()
         batches = torch.from_numpy(pixels).split(self.settings.batch_size // self.processes.count)
-        features = [self.teacher.encoder(self._normalize(self._to_images(b))) for b in batches]
+        with autocast(str(self.processes.device), self._dtype):
+            features = [self.teacher.encoder(self._normalize(self._to_images(b))) for b in batches]
         self.teacher.train()
-        return torch.cat(features).cpu().numpy()
+        return torch.cat(features).float().cpu().numpy()
 
     def state(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        return parts | {"centre": self._centre, "step": self.steps_done}
+        return parts | {"step": self.steps_done}
 
     def restore(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
             if state[name]:  # The scaler has no state where the run began without float16.
                 part.load_state_dict(state[name])
-        self._centre.copy_(state["centre"])
         self.steps_done = state["step"]
 
     def _parts(self) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from histo_platform.training.augmentation.geometry import flip, resized_crops
 from histo_platform.training.augmentation.strong import apply_to
 
 JITTER = (
-    (operations.brightness, 0.6, 1.4),
-    (operations.contrast, 0.6, 1.4),
-    (operations.saturation, 0.8, 1.2),
-    (operations.hue, -0.1, 0.1),
+    (operations.brightness, 1, 0.4),
+    (operations.contrast, 1, 0.4),
+    (operations.saturation, 1, 0.2),
+    (operations.hue, 0, 0.1),
 )
+"""The magnitude that changes nothing, and the furthest from it."""
 JITTER_CHANCE, GREY_CHANCE = 0.8, 0.2
 BLUR_SIGMA_PX = (0.1, 2.0)
 """Where the large crops are 224 pixels wide, and in proportion otherwise."""
@@ -37,20 +38,26 @@ def make_views(
             crops = [resized_crops(tiles, side_px, (least, most), random) for _ in chances]
             images = flip(torch.cat(crops), random)
             each = np.repeat(chances, len(tiles), axis=0)
-            _distort(images, each, settings.global_size / 224, random)
+            _distort(images, each, settings, random)
             views.append(images)
     return views
 
 
 def _distort(
-    images: Tensor, chances: np.ndarray, blur_scale: float, random: np.random.Generator
+    images: Tensor, chances: np.ndarray, settings: PretrainingSettings, random: np.random.Generator
 ) -> None:
-    count = len(images)
+    """In place. `chances` is (n, 2): of blur, and of solarising."""
+    count, strength = len(images), settings.colour_changes
+    turned = random.random(count) < 0.5  # With the flips, all eight ways up: tissue has none.
+    apply_to(images, turned, lambda chosen, _: chosen.mT, np.zeros(count))
     jittered = random.random(count) < JITTER_CHANCE
     for number in random.permutation(len(JITTER)):
-        operation, least, most = JITTER[number]
-        apply_to(images, jittered, operation, random.uniform(least, most, count))
-    apply_to(images, random.random(count) < GREY_CHANCE, operations.grayscale, np.zeros(count))
-    blurred, solarized = (random.random((count, 2)) < chances).T
-    apply_to(images, blurred, operations.blur, blur_scale * random.uniform(*BLUR_SIGMA_PX, count))
+        operation, neutral, reach = JITTER[number]
+        magnitudes = neutral + strength * random.uniform(-reach, reach, count)
+        apply_to(images, jittered, operation, magnitudes)
+    grey = random.random(count) < strength * GREY_CHANCE
+    apply_to(images, grey, operations.grayscale, np.zeros(count))
+    blurred, solarized = (random.random((count, 2)) < chances * (1, strength)).T
+    sigmas_px = settings.global_size / 224 * random.uniform(*BLUR_SIGMA_PX, count)
+    apply_to(images, blurred, operations.blur, sigmas_px)
     apply_to(images, solarized, operations.solarize, np.full(count, 128.0))
