@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from histo_platform.store.study import Study
 
 _ALWAYS_SHOWN = ("encoder", "method", "train", "test", "auroc", "auroc_sd")
+_SAID_BEFORE = ("n_train", "n_test", "grouped_by", "normalize")
+"""Left out of a table in which they are the same in every row."""
 _FAILURES_SHOWN = 10
 
 
@@ -56,6 +58,7 @@ _EXPERIMENT_OPTIONS = (
         "--encoder", multiple=True, metavar="NAME[=WEIGHTS]", help="[default: the study's]"
     ),
     click.option("--mpp", type=float, help="Microns per pixel of the training images."),
+    click.option("--test-mpp", type=float, help="The same of the test images."),
     click.option("--size", type=int, help="Pixels to resize to.  [default: the study's, or 224]"),
     _sweep_option("--tiles", "Train on this many images. Several make a sweep."),
     _sweep_option("--slides", "Train on this many groups. Several make a sweep."),
@@ -195,15 +198,19 @@ def _conduct(method: str, study: Study | None, out: Path | None, style: str, **g
         cause = fault["msg"].removeprefix("Value error, ")
         option = f"--{fault['loc'][0]}".replace("_", "-")
         raise click.BadParameter(f"{fault['input']}: {cause}.", param_hint=option) from None
-    from histo_platform.pipeline.classifying.experiments import conduct
+    from histo_platform.pipeline.classifying.experiments import Findings, conduct
 
-    with Meter() as meter:
-        findings = conduct(experiment, study, out, meter.say, meter)
-    _print_scores(findings.rows, style)
+    findings = Findings()
+    try:
+        with Meter() as meter:
+            conduct(experiment, study, out, meter.say, meter, findings=findings)
+    finally:
+        if findings.rows:
+            _print_scores(findings.rows, style)
     if findings.figure:
         say(f"Figure: {findings.figure}")
     if findings.failures:
-        say(f"{len(findings.failures):,} could not be read, and were left out:")
+        say(f"{len(findings.failures):,} were left out:")
         for failure in findings.failures[:_FAILURES_SHOWN]:
             say(f"  {printable(failure)}")
     if study:
@@ -217,7 +224,14 @@ def _print_scores(rows: list[dict[str, Any]], style: str) -> None:
 
     columns = [column.name for column in CLASSIFIER_SCORES.columns if column.name in rows[0]]
     if style == "table":
-        columns = [c for c in columns if c in _ALWAYS_SHOWN or any(row[c] for row in rows)]
+        columns = [
+            name
+            for name in columns
+            for values in [{row[name] for row in rows}]
+            if name in _ALWAYS_SHOWN
+            or len(values) > 1
+            or (any(values) and name not in _SAID_BEFORE)
+        ]
     print_rows(columns, ([row[name] for name in columns] for row in rows), style)
     whole = [row for row in rows if not row["subset"]]
     areas = {(row["encoder"], row["test"]): row["auroc"] for row in whole}

@@ -25,7 +25,7 @@ def draw_sweep(rows: list[Row], synthetic: bool) -> drawing.Picture:
                 [row for row in rows if (row["test"], row["subset"]) == (test, subset)],
                 by_size,
             )
-            axes.set_title(drawing.shortened(subset or test[-40:], 40))
+            axes.set_title(_ending(subset or test))
             if axes is not panels[0]:
                 axes.sharey(panels[0])
         panels[0].autoscale(axis="y")
@@ -41,9 +41,7 @@ def _panel(axes: Axes, rows: list[Row], by_size: bool) -> None:
     lines: dict[str, list[Row]] = {}
     for row in rows:
         method = f", {row['blocks']} blocks" if row["blocks"] else ", KNN"
-        lines.setdefault(drawing.shortened(row["encoder"], 28) + method * has_methods, []).append(
-            row
-        )
+        lines.setdefault(row["encoder"] + method * has_methods, []).append(row)
     ends = {"KNN": 0, "all": np.inf}
     ticks = sorted(
         set(map(tick, rows)), key=lambda text: ends[text] if text in ends else float(text)
@@ -58,8 +56,13 @@ def _panel(axes: Axes, rows: list[Row], by_size: bool) -> None:
             linestyle=("-", "--", ":")[number // len(_COLOURS) % 3],
             marker="o",
             markersize=4,
-            label=name,
+            label=_ending(name),
         )
     axes.set_xticks(range(len(ticks)), ticks, rotation=30 * (len("".join(ticks)) > 28))
     trained = f"Training {rows[0]['train_limit'].split()[1]}" if by_size else "Fine-tuned blocks"
     axes.set(xlabel=trained, ylabel="AUROC (mean and SD)")
+
+
+def _ending(text: str) -> str:
+    """Paths differ at their ends."""
+    return drawing.shortened(text[::-1], 40)[::-1]

@@ -27,6 +27,8 @@ class Experiment(BaseModel):
     """NAME, or NAME=WEIGHTS. By default the study's, or else prostate-s."""
     mpp: float | None = Field(None, ge=0.01, le=100)
     """Microns per pixel of the training images, if their table has no mpp column."""
+    test_mpp: float | None = Field(None, ge=0.01, le=100)
+    """The same of the test images."""
     size: int | None = Field(None, ge=32, le=1024)
     """Pixels that images are resized to. By default the study's tile size, or else 224."""
     tiles: list[PositiveInt] = []

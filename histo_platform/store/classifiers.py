@@ -19,6 +19,7 @@ from histo_platform.training.classifiers.card import CARD, Card
 @dataclass(frozen=True)
 class Applied:
     name: str
+    card_id: str
     side_um: float | None
     """As the user stated it, for a classifier whose training images stated none."""
     resample: bool

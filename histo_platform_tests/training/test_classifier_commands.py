@@ -142,3 +142,9 @@ def test_a_bad_image_is_reported_and_the_score_still_comes(tmp_path, tiny):
 def test_wrong_usage_is_refused_with_its_cause(tmp_path, tiny, options, message):
     result, _ = classify(*options, "--train", write_set(tmp_path / "set"), *tiny)
     assert result.exit_code == 2 and message in result.stderr
+
+
+def test_a_sweep_says_what_it_used_and_goes_on_past_a_point_that_is_too_small(tmp_path, tiny):
+    _, rows = classify("knn", "--train", write_set(tmp_path / "set"), "--slides", "2,6,99", *tiny)
+    assert [row["train_limit"] for row in rows] == ["2 slides", "6 slides", "8 slides"]
+    assert [row["auroc"] is None for row in rows] == [True, False, False]

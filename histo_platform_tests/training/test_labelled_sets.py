@@ -2,10 +2,12 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from histo_platform.errors import SettingsError, SheetError
 from histo_platform.training.classifiers.labelled_files import read_labelled_files
 from histo_platform.training.classifiers.labelled_set import find_classes, refuse_overlap
+from histo_platform.training.classifiers.slide_names import slide_of
 from histo_platform.training.classifiers.windows import cover, window_um
 from histo_platform_tests.training.labelled_images import write_image, write_set
 
@@ -49,6 +51,7 @@ def test_a_table_as_a_spreadsheet_saves_it_reads_the_same(tmp_path):
         (["a/a_1.jpg", "a/a_2.jpg", "b/b_1.jpg", "b/b_2.jpg"], 4),
         (["a/s_1_0_0.jpg", "a/s_1_9_0.jpg", "b/s_2_0_0.jpg", "b/s_2_0_9.jpg"], 2),
         (["a/x0_y0.jpg", "a/x0_y9.jpg", "b/x9_y0.jpg", "b/x9_y9.jpg"], 4),
+        (["a/g3/S1_x0_y0.jpg", "a/g4/S1_x9_y0.jpg", "b/fat/S1_x5_y5.jpg", "b/fat/S2_x0_y0.jpg"], 2),
         (["a/0.jpg", "a/1.jpg", "b/0.jpg", "b/1.jpg"], 4),
     ],
 )
@@ -57,6 +60,7 @@ def test_slides_are_told_from_subfolders_or_names_where_those_say_anything(
 ):
     for seed, file in enumerate(files):
         write_image(tmp_path / file, seed)
+    write_image(tmp_path / "a/@eaDir/0.jpg/SYNOFILE_THUMB_M.jpg", 99)
     (tmp_path / "a/._junk.jpg").write_bytes(b"junk")
     found = read_labelled_files(tmp_path)
     assert (len(set(found.groups)), list(found.failures)) == (n_groups, [])
@@ -137,3 +141,55 @@ def test_a_large_region_is_scored_as_the_mean_of_its_windows(tmp_path):
     windows = cover(read_labelled_files(write_set(tmp_path, [0], tiles=2, side=1500)), None)
     assert len(windows) == 50 and windows.boxes[24].tolist() == [1200, 1200, 1500, 1500]
     assert windows.pool(np.arange(50.0)[:, None]).tolist() == [[12], [37]]
+
+
+@pytest.mark.parametrize(
+    "stem, slide",
+    [
+        ("slide_3_x0_y224", "slide_3"),
+        ("S21-101_x0_y0", "s21-101"),
+        ("S21-101_17", "s21-101"),
+        ("TCGA-EJ-5494_512_1024", "tcga-ej-5494"),
+        ("S1 [d=2,x=100,y=512,w=448,h=448]", "s1"),
+        ("10253_idx5_x1001_y1001_class0", "10253_idx5"),
+        ("S1_100_200_cancer", "s1"),
+        ("16B0001851_Block_Region_1_0_0_xini_6803_yini_59786", "16b0001851_block"),
+        ("cancer_007", None),
+        ("patch_12", None),
+    ],
+)
+def test_a_name_alone_decides_its_slide(stem, slide):
+    assert slide_of(stem, "Cancer") == slide
+
+
+@pytest.mark.parametrize(
+    "negative, positive",
+    [
+        ("non-cancer", "cancer"),
+        ("no_tumour", "tumour"),
+        ("stroma", "carcinoma"),
+        ("ER-", "ER+"),
+        ("0", "1"),
+    ],
+)
+def test_the_positive_class_is_the_one_that_people_mean(tmp_path, negative, positive):
+    found = read_labelled_files(
+        table(tmp_path, "path,label", f"1.jpg,{positive}", f"2.jpg,{negative}")
+    )
+    assert find_classes(found).names == (negative, positive)
+
+
+def test_a_test_label_that_sounds_negative_is_not_counted_as_positive(tmp_path):
+    train = read_labelled_files(table(tmp_path, "path,label", "1.jpg,benign", "2.jpg,cancer"))
+    test = read_labelled_files(table(tmp_path, "path,label", "3.jpg,benign", "4.jpg,Normal"))
+    with pytest.raises(SettingsError, match="Add `--negative normal`"):
+        find_classes(train, ["benign"], [test])
+
+
+def test_blank_tiles_tie_no_slides_together_and_slivers_are_left_out(tmp_path):
+    path = write_set(tmp_path, range(4))
+    for file in tmp_path.glob("*/*_0.jpg"):
+        Image.new("RGB", (64, 64), "white").save(file)
+    write_image(tmp_path / "benign/scan0x_1.jpg", 0, height=8)
+    found = read_labelled_files(path)
+    assert (len(found), len(set(found.groups))) == (19, 4) and "scan0x_1.jpg" in found.failures[0]

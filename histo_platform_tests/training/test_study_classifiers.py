@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import dagster as dg
 import numpy as np
@@ -200,3 +201,12 @@ def test_dagster_trains_from_run_config_and_its_sensor_asks_for_new_slides(annot
         assert requests() == 1
         assert defs.resolve_job_def("score_tiles").execute_in_process(instance=instance).success
         assert requests() == 0
+
+
+def test_a_classifier_that_takes_anothers_name_does_not_take_its_scale(done, tmp_path):
+    train(done, "knn", write_set(tmp_path / "set"), "--name", "mine")
+    done.cli("classifier", "predict", "--trained-mpp", 0.5)
+    shutil.rmtree(done.root / "classifiers/mine")
+    train(done, "knn", tmp_path / "set", "--name", "mine")
+    assert done.one("SELECT count(*) FROM tile_predictions") == 0
+    assert "--trained-mpp" in done.cli("classifier", "predict").output

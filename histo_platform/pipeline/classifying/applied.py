@@ -20,6 +20,7 @@ from histo_platform.store.classifiers import (
     write_applied,
 )
 from histo_platform.store.files import digest
+from histo_platform.store.records import SlideResult
 from histo_platform.store.study import Study
 from histo_platform.training.classifiers.card import SCALE_TOLERANCE, Card, read_card
 
@@ -37,6 +38,10 @@ class Scoring:
     @property
     def id(self) -> str:
         return digest(self.name, self.card.id, self.surroundings_um)
+
+    def reads_stored(self, result: SlideResult) -> bool:
+        """Imported embeddings name no weights, and are taken to be from the study's."""
+        return self.shares_encoder and len({result.weights_hash, self.card.weights_hash} - {""}) < 2
 
     def place(self, result_id: str) -> str:
         return places.prediction_place(self.id, result_id)
@@ -82,11 +87,13 @@ def apply_classifiers(
     for name in names or list(applied) or [max(saved, key=lambda n: read_card(folder / n).created)]:
         if name not in saved:
             raise SettingsError(f"{folder} has no classifier '{name}', only: {', '.join(saved)}.")
-        card, before = read_card(folder / name), applied.get(name, Applied(name, None, False))
+        card, before = read_card(folder / name), applied.get(name)
+        if not before or before.card_id != card.id:
+            before = Applied(name, card.id, None, False)
         if trained_mpp and card.mpp:
             raise SettingsError(f"{name} knows its scale already. Leave out --trained-mpp.")
         side_um = trained_mpp * card.image_px if trained_mpp else before.side_um
-        applied[name] = Applied(name, side_um, resample or before.resample)
+        applied[name] = Applied(name, card.id, side_um, resample or before.resample)
         scorings.append(_scoring(study, plan.space, applied[name]))
     write_applied(study, applied)
     return scorings
@@ -103,6 +110,11 @@ def drop_classifier(study: Study, name: str) -> None:
 def _scoring(study: Study, space: dict[str, Any], applied: Applied) -> Scoring:
     name, tiles, encoder = applied.name, study.settings.tiles, space["encoder"]
     card = read_card(folder := classifiers_folder(study) / name)
+    if card.id != applied.card_id:
+        raise SettingsError(
+            f"{name} is no longer the classifier that was applied under that name. To apply the "
+            f"new one, run `histo classifier predict {name}`."
+        )
     if not (side_um := card.side_um or applied.side_um):
         raise SettingsError(
             f"The images that {name} was trained on stated no scale, so it cannot be matched to "
@@ -113,7 +125,7 @@ def _scoring(study: Study, space: dict[str, Any], applied: Applied) -> Scoring:
     is_comparable = (
         card.method == "knn"
         and (card.encoder, card.side_px) == (encoder["name"], tiles.size)
-        and card.normalize == encoder["normalize"]
+        and (card.weights_file, card.normalize) == (encoder["weights"], encoder["normalize"])
     )
     if card.normalize == "slide" and not (fits and is_comparable):
         raise SettingsError(

@@ -16,7 +16,6 @@ from histo_platform.store.places import result_folder
 from histo_platform.store.results import ROW_GROUP_TILES, read_half_embeddings
 from histo_platform.training.classifiers.labelled_set import (
     IMAGE,
-    KEPT_DECODED_BYTES,
     MAX_IMAGES,
     LabelledSet,
     Reader,
@@ -29,7 +28,12 @@ _SLIDES_KEPT_OPEN = 64
 
 
 def read_cohort_set(
-    plan: Plan, cohort: str, source: str | None, columns: Sequence[str], needs_pixels: bool
+    plan: Plan,
+    cohort: str,
+    source: str | None,
+    columns: Sequence[str],
+    needs_pixels: bool,
+    kept_bytes: int,
 ) -> LabelledSet:
     """From the published tables, which the caller has brought up to date."""
     slides = {s.slide_id: s for s in plan.slides if s.cohort == cohort and s.result}
@@ -79,7 +83,11 @@ def read_cohort_set(
         sizes_px=np.full((tiles.height, 2), settings.size),
         mpp=np.full(tiles.height, settings.mpp),
         read=_reader(
-            plan, slides, shared_text("slide_id"), tiles.select("x", "y", "size").to_numpy()
+            plan,
+            slides,
+            shared_text("slide_id"),
+            tiles.select("x", "y", "size").to_numpy(),
+            kept_bytes,
         ),
         columns={name: shared_text(name) for name in columns if name in COLUMNS},
         copy_stored=copy_stored,
@@ -113,7 +121,11 @@ def _labelled(
 
 
 def _reader(
-    plan: Plan, slides: dict[str, PlannedSlide], slide_ids: np.ndarray, squares: np.ndarray
+    plan: Plan,
+    slides: dict[str, PlannedSlide],
+    slide_ids: np.ndarray,
+    squares: np.ndarray,
+    kept_bytes: int,
 ) -> Reader:
     tile_px = plan.study.settings.tiles.size
 
@@ -121,12 +133,15 @@ def _reader(
         """Closes its slide once the cache and every reading thread have let go of it."""
 
         def __init__(self, slide_id: str) -> None:
-            self.slide = open_planned(plan, slides[slide_id])
+            try:
+                self.slide = open_planned(plan, slides[slide_id])
+            except SlideError as error:
+                raise SlideError(f"{slides[slide_id].file}: {error}") from None
             weakref.finalize(self, self.slide.close)
 
     opened = lru_cache(_SLIDES_KEPT_OPEN)(Open)
 
-    @lru_cache(KEPT_DECODED_BYTES // (3 * tile_px**2))
+    @lru_cache(kept_bytes // (3 * tile_px**2))
     def read_one(row: int, box: tuple[float, ...], side_px: int) -> np.ndarray:
         x, y, size = squares[row].tolist()
         left, top, right, _ = (round(edge * size / tile_px) for edge in box)

@@ -1,6 +1,7 @@
 """Running an experiment for a command or a Dagster run, and keeping what comes of it."""
 
 import json
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -16,7 +17,7 @@ from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.settings.experiment import Experiment
 from histo_platform.settings.study import Settings
 from histo_platform.store import classifiers as stored
-from histo_platform.store.files import write_bytes
+from histo_platform.store.files import hash_files, write_bytes
 from histo_platform.store.study import Study
 from histo_platform.training.classifiers.experiment import (
     Design,
@@ -25,8 +26,11 @@ from histo_platform.training.classifiers.experiment import (
     run_experiment,
 )
 from histo_platform.training.classifiers.labelled_files import read_labelled_files
-from histo_platform.training.classifiers.labelled_set import IMAGE, LabelledSet
+from histo_platform.training.classifiers.labelled_set import IMAGE, Classes, LabelledSet
 from histo_platform.training.classifiers.methods import EncoderChoice, OnProgress, StoredSpace
+
+_KEPT_FOR_TRAINING_BYTES = 1 << 30
+_KEPT_BYTES = 128 << 20
 
 
 @dataclass
@@ -44,11 +48,13 @@ def conduct(
     say: Callable[[str], None],
     on_progress: OnProgress,
     base: Path = Path(),
+    findings: Findings | None = None,
 ) -> Findings:
     """Classifiers and figures go to `out`, by default the study's folder for them.
 
     Paths are relative to `base`. The study's lock is only taken to read a cohort's labels, and
-    the caller publishes the scores.
+    the caller publishes the scores. `findings` is filled as they come, so a caller that passes
+    its own keeps what was finished if a later step fails.
     """
     if experiment.method == "finetune":
         require_extra("train", "kornia", "Fine-tuning")
@@ -63,21 +69,34 @@ def conduct(
     encoders = _encoders(experiment, study, settings, base, plan if stored_would_do else None)
 
     def read(text: str, is_test: bool) -> LabelledSet:
+        kept = (
+            _KEPT_FOR_TRAINING_BYTES
+            if experiment.method == "finetune" and not is_test
+            else _KEPT_BYTES
+        )
         if text not in cohorts:
-            mpp = None if is_test else experiment.mpp
-            path = base / Path(text).expanduser()
+            mpp = experiment.test_mpp if is_test else experiment.mpp
+            path, group = base / Path(text).expanduser(), experiment.group
             try:
-                return read_labelled_files(path, experiment.group, mpp, experiment.by, is_test)
+                return read_labelled_files(path, group, mpp, experiment.by, is_test, kept)
             except SheetError as error:  # Nothing can run without it.
                 raise SettingsError(str(error)) from None
         from histo_platform.pipeline.classifying.cohort_sets import read_cohort_set
 
+        if not is_test and (
+            experiment.mpp or experiment.group not in (None, "slide_id", "patient_id")
+        ):
+            raise SettingsError(
+                f"{text} knows its scale, and is grouped by slide and patient. Leave out --mpp and "
+                "--group."
+            )
         needs_pixels = experiment.method == "finetune" or not all(e.stored for e in encoders)
-        return read_cohort_set(plan(), *cohorts[text], experiment.by, needs_pixels)
+        return read_cohort_set(plan(), *cohorts[text], experiment.by, needs_pixels, kept)
 
     train = read(experiment.train, is_test=False)
     tests = [read(text, is_test=True) for text in dict.fromkeys(experiment.test)]
-    findings = Findings(failures=[failure for s in (train, *tests) for failure in s.failures])
+    findings = findings or Findings()
+    findings.failures += [failure for s in (train, *tests) for failure in s.failures]
     design = design_experiment(experiment, train, tests, side_px)
     for remark in _remarks(design, out):
         say(remark)
@@ -87,6 +106,11 @@ def conduct(
         for encoder in encoders:
             for blocks in experiment.blocks:
                 count_blocks(encoder.loaded, blocks)  # Now, not after an hour of the sweep.
+
+    if out:
+        with storage_error(out):
+            out.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=out).close()
 
     def keep(fields: Row, write: Callable[[Path], None]) -> str:
         assert out
@@ -166,35 +190,50 @@ def _encoders(
             normalize = own.model_dump()["normalize"]
             if results := [s.result for s in plan().slides if s.result] if plan else []:
                 space = StoredSpace(max(r.weights_hash for r in results), results[0].dim)
-        if not space or experiment.method == "finetune":
+        if weights or not space or experiment.method == "finetune":
             locate_weights(name, weights)
-        choices.append(EncoderChoice(label, name, weights, normalize, device, space))
+        known_as = hash_files([weights]) if weights else None
+        choices.append(EncoderChoice(label, name, weights, known_as, normalize, device, space))
     return choices
 
 
 def _remarks(design: Design, out: Path | None) -> list[str]:
-    train, classes = design.train.labelled, design.classes
-    counts = np.bincount(classes.numbers(train), minlength=len(classes.names))
-    described = ", ".join(f"{n:,} {name}" for name, n in zip(classes.names, counts, strict=True))
-    groups = f"{train.groups.max() + 1:,} groups (by {train.grouped_by})"
-    remarks = [f"{train.name}: {described}, in {groups}."]
+    train = design.train.labelled
+    remarks = [
+        _described(windows.labelled, design.classes) for windows in (design.train, *design.tests)
+    ]
     if train.grouped_by == IMAGE and not design.tests and design.experiment.group is None:
         remarks.append(
             "Nothing says which slide an image is from, so each counts as its own. If some share a "
             "slide, the score flatters: add a slide_id column, or a subfolder for each slide."
         )
     for test in (windows.labelled for windows in design.tests):
+        if set(train.identities) & set(test.identities) == {IMAGE}:
+            remarks.append(
+                f"{test.name} and the training set do not both name slides or patients, so only "
+                "copies of an image were looked for between them."
+            )
         trained_px, tested_px = (int(np.median(s.sizes_px)) for s in (train, test))
         if (design.side_um is None or test.mpp is None) and trained_px != tested_px:
             remarks.append(
                 f"{test.name} has images of {tested_px} px, and the training set of {trained_px} "
-                "px. Without an mpp column in both, they are taken to show as much tissue."
+                "px. Lacking --mpp and --test-mpp, both are taken to show as much tissue."
             )
     if any(s.labelled.name.endswith(":labels") for s in design.tests or [design.train]):
         remarks.append("Scores against cluster labels measure agreement with the clusters.")
     if not out and design.experiment.method == "finetune" and not design.experiment.is_sweep:
         remarks.append("This is no study, so the classifier is only kept if you give --out.")
     return remarks
+
+
+def _described(labelled: LabelledSet, classes: Classes) -> str:
+    numbers, parts = classes.numbers(labelled), []
+    for number in range(len(classes.names)):
+        labels = ", ".join(np.unique(labelled.labels[numbers == number])[:8])
+        role = f" {('negative', 'positive')[number]}" if len(classes.names) == 2 else ""
+        parts += [f"{(numbers == number).sum():,}{role} ({labels})"] * bool(labels)
+    groups = f"{labelled.groups.max() + 1:,} groups by {labelled.grouped_by}"
+    return f"{labelled.name}: {', '.join(parts)}, in {groups}."
 
 
 def _draw(rows: list[dict[str, Any]], folder: Path, synthetic: bool) -> Path:

@@ -1,28 +1,28 @@
 """Scoring the tiles of every slide that an applied classifier has not seen."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from histo_platform.encoders.devices import choose_device
 from histo_platform.errors import SettingsError, SlideError, storage_error
-from histo_platform.machine import cpu_count
 from histo_platform.pipeline.classifying.applied import Scoring, unscored
 from histo_platform.pipeline.pixels import open_planned
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.settings.tiles import TileSettings
-from histo_platform.slides.blocks import TileBlock, tile_blocks
+from histo_platform.slides.blocks import tile_blocks
 from histo_platform.slides.grid import Squares
+from histo_platform.slides.slide import Slide
 from histo_platform.store.places import result_folder
 from histo_platform.store.predictions import write_predictions
 from histo_platform.store.results import read_embeddings, read_tiles
-from histo_platform.training.ahead import map_ahead
-from histo_platform.training.classifiers.saved import Classifier, load_classifier
+from histo_platform.training.ahead import embed_ahead
+from histo_platform.training.classifiers.saved import load_classifier
 
 if TYPE_CHECKING:
     from histo_platform.encoders.encoder import Encoder
@@ -66,23 +66,28 @@ def _score_with(
         loaded.engine(card.side_px, card.side_px, expected_tiles=total)
         return loaded
 
+    def count(embeddings: np.ndarray) -> np.ndarray:
+        nonlocal done
+        on_progress(f"Scoring with {scoring.name}", done := done + len(embeddings), total)
+        return embeddings
+
     for slide in slides:
-        result = slide.result
+        result, file = slide.result, f"{slide.cohort}/{slide.file}"
         assert result
-        file, folder = (
-            f"{slide.cohort}/{slide.file}",
-            result_folder(study.storage, result.result_id),
-        )
-        probabilities = np.empty((result.n_tiles, len(card.classes)), np.float32)
-        if scoring.shares_encoder and result.weights_hash in ("", card.weights_hash):
-            parts = _from_stored(classifier, read_embeddings(folder))
-        else:
-            parts = _from_pixels(plan, scoring, slide, classifier, encoder)
+        folder = result_folder(study.storage, result.result_id)
         try:
-            for rows, found in parts:
-                probabilities[rows] = found
-                on_progress(f"Scoring with {scoring.name}", done := done + len(rows), total)
-        except SlideError as error:
+            if scoring.reads_stored(result):
+                groups = map(count, read_embeddings(folder))
+                probabilities = np.concatenate(list(map(classifier.from_embeddings, groups)))
+            elif card.normalize == "slide":
+                raise SettingsError(
+                    "It was fitted with other weights than this study's. Fit it again."
+                )
+            else:
+                with open_planned(plan, slide) as opened:
+                    embeddings = _embed(opened, folder, scoring, encoder(), count)
+                probabilities = classifier.from_embeddings(embeddings)
+        except (SlideError, OSError) as error:
             yield Scored(scoring.name, file, failure=str(error))
             continue
         with storage_error(study.root):
@@ -91,50 +96,23 @@ def _score_with(
         yield Scored(scoring.name, file, result.n_tiles)
 
 
-Parts = Iterator[tuple[np.ndarray, np.ndarray]]
-"""Some tiles' numbers, and their probabilities."""
-
-
-def _from_stored(classifier: Classifier, groups: Iterator[np.ndarray]) -> Parts:
-    start = 0
-    for embeddings in groups:
-        yield (
-            np.arange(start, start := start + len(embeddings)),
-            classifier.from_embeddings(embeddings),
-        )
-
-
-def _from_pixels(
-    plan: Plan,
+def _embed(
+    slide: Slide,
+    result: Path,
     scoring: Scoring,
-    slide: PlannedSlide,
-    classifier: Classifier,
-    load_encoder: Callable[[], "Encoder"],
-) -> Parts:
-    if scoring.card.normalize == "slide":
-        raise SettingsError(
-            f"{scoring.name} was fitted with other weights than this study's. Fit it again."
+    encoder: "Encoder",
+    count: Callable[[np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """(tiles, dim) of the stored tiles' pixels, or of their surroundings."""
+    x, y, sizes = (column.to_numpy() for column in read_tiles(result, ["x", "y", "size"]).columns)
+    size, side_px = int(sizes[0]), scoring.card.side_px
+    side = round(scoring.surroundings_um / slide.mpp) if scoring.surroundings_um else size
+    if slide.ready_cut and side > size:
+        raise SlideError(
+            "Its ready-cut tiles have no surroundings. Set [tiles] to the classifier's scale."
         )
-    assert slide.result
-    tiles = read_tiles(
-        result_folder(plan.study.storage, slide.result.result_id), ["x", "y", "size"]
-    )
-    x, y, sizes = (column.to_numpy() for column in tiles.columns)
-    with open_planned(plan, slide) as opened, ThreadPoolExecutor(min(8, cpu_count())) as threads:
-        size = int(sizes[0])
-        side = round(scoring.surroundings_um / opened.mpp) if scoring.surroundings_um else size
-        if opened.ready_cut and side > size:
-            raise SlideError(
-                f"Its ready-cut tiles have no surroundings. Set [tiles] to {scoring.name}'s scale."
-            )
-        margin, encoder = (side - size) // 2, load_encoder()
-
-        def score(block: TileBlock) -> tuple[np.ndarray, np.ndarray]:
-            return block.indices, classifier.from_embeddings(encoder.embed(block.read().pixels))
-
-        squares = Squares(x - margin, y - margin, side)
-        blocks = tile_blocks(opened, squares, TileSettings(size=scoring.card.side_px))
-        try:
-            yield from map_ahead(threads, score, blocks, min(8, cpu_count()))
-        except OSError as error:
-            raise SlideError(f"It could not be read to the end ({error}). Try again.") from None
+    margin = (side - size) // 2
+    blocks = tile_blocks(slide, Squares(x - margin, y - margin, side), TileSettings(size=side_px))
+    parts = embed_ahead(encoder, side_px, lambda block: block.read().pixels, blocks, len(x))
+    embeddings = np.concatenate(list(map(count, parts)))
+    return embeddings[np.concatenate([block.indices for block in blocks]).argsort()]

@@ -21,7 +21,8 @@ def classifier_rows(study: Study) -> list[dict[str, Any]]:
     for name in saved_names(folder):
         with suppress(SettingsError):  # Applying it says what is wrong.
             card = read_card(folder / name)
-            side_um = card.side_um or (applied[name].side_um if name in applied else None)
+            is_applied = name in applied and applied[name].card_id == card.id
+            side_um = card.side_um or (applied[name].side_um if is_applied else None)
             rows.append(
                 {
                     "classifier": name,
@@ -30,7 +31,7 @@ def classifier_rows(study: Study) -> list[dict[str, Any]]:
                     "classes": card.classes,
                     "size": card.side_px,
                     "mpp": side_um and side_um / card.side_px,
-                    "applied": name in applied,
+                    "applied": is_applied,
                     "created": card.created,
                 }
             )

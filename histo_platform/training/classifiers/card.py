@@ -27,7 +27,9 @@ class Card:
     """Of two, the second is the positive one."""
     encoder: str
     weights_hash: str
-    """Of the encoder's weights before any fine-tuning."""
+    """Of the encoder's weights before any fine-tuning; empty for imported embeddings."""
+    weights_file: str | None
+    """The hash of its `weights =` file, as a study has it; None for the published weights."""
     normalize: str | dict[str, list[float]]
     """As under [encoder]; `slide` only if it was fitted on a study's own embeddings."""
     side_px: int

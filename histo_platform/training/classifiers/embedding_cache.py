@@ -3,8 +3,8 @@
 import uuid
 import zipfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +12,13 @@ import xxhash
 
 from histo_platform.encoders.encoder import Encoder
 from histo_platform.encoders.weights import cache_home
-from histo_platform.machine import cpu_count
-from histo_platform.training.ahead import map_ahead
+from histo_platform.training.ahead import embed_ahead
 from histo_platform.training.classifiers.labelled_set import IMAGE
 from histo_platform.training.classifiers.vectors import VectorFile
 from histo_platform.training.classifiers.windows import Windows
 
 SHARD_WINDOWS = 4096
-READ_AT_ONCE = 256
+READ_AT_ONCE = 64
 
 
 def embed_windows(
@@ -42,19 +41,16 @@ def embed_windows(
     if len(missing):
         encoder.engine(side_px, side_px, expected_tiles=len(missing))
 
-    def embed(rows: np.ndarray) -> np.ndarray:
-        return encoder.embed(windows.read(rows, side_px))
-
-    with ThreadPoolExecutor(readers := min(8, cpu_count())) as threads:
-        for first in range(0, len(missing), SHARD_WINDOWS):
-            rows, found = missing[first : first + SHARD_WINDOWS], []
-            chunks = np.split(rows, range(READ_AT_ONCE, len(rows), READ_AT_ONCE))
-            for embeddings in map_ahead(threads, embed, chunks, readers):
-                found.append(embeddings.astype(np.float16))
-                on_progress(first + sum(map(len, found)), len(missing))
-            out[rows] = vectors = np.concatenate(found)
-            np.savez(unfinished := folder / f".{uuid.uuid4().hex}.npz", keys=keys[rows], v=vectors)
-            unfinished.rename(unfinished.with_name(unfinished.name[1:]))
+    read = partial(windows.read, side_px=side_px)
+    for first in range(0, len(missing), SHARD_WINDOWS):
+        rows, found = missing[first : first + SHARD_WINDOWS], []
+        parts = np.split(rows, range(READ_AT_ONCE, len(rows), READ_AT_ONCE))
+        for embeddings in embed_ahead(encoder, side_px, read, parts, len(rows)):
+            found.append(embeddings.astype(np.float16))
+            on_progress(first + sum(map(len, found)), len(missing))
+        out[rows] = vectors = np.concatenate(found)
+        np.savez(unfinished := folder / f".{uuid.uuid4().hex}.npz", keys=keys[rows], v=vectors)
+        unfinished.rename(unfinished.with_name(unfinished.name[1:]))
 
 
 def _copy_known(folder: Path, keys: np.ndarray, out: VectorFile) -> np.ndarray:

@@ -27,7 +27,7 @@ from histo_platform.training.classifiers.methods import (
 )
 from histo_platform.training.classifiers.scores import auroc, auroc_interval
 from histo_platform.training.classifiers.splits import group_folds, limit_rows
-from histo_platform.training.classifiers.windows import Windows, cover, window_um
+from histo_platform.training.classifiers.windows import Windows, cover, holds_regions, window_um
 
 CROSS_VALIDATION = "cross-validation"
 MOST_SUBSETS = 100
@@ -35,6 +35,7 @@ MOST_SUBSETS = 100
 Row = dict[str, Any]
 Keep = Callable[[Row, Callable[[Path], None]], str]
 """Saves a classifier, from the fields of its card and what writes its files; returns its name."""
+Method = Neighbours | FineTuning
 Size = tuple[str, int] | None
 """A limit on the training set, in `tiles` or `slides`."""
 
@@ -65,6 +66,11 @@ def design_experiment(
     classes = find_classes(train, experiment.negative, tests)
     for test in tests:
         refuse_overlap(train, test)
+        if holds_regions(test) != holds_regions(train) and (test.mpp is None or train.mpp is None):
+            raise SettingsError(
+                f"Of {train.name} and {test.name}, one holds tiles and the other large regions. To "
+                "show them at one scale, give both an mpp column, or give --mpp and --test-mpp."
+            )
         if len(np.unique(classes.numbers(test))) < 2:
             raise SettingsError(
                 f"{test.name} holds one class only, so it has no AUROC. Add images of another."
@@ -88,48 +94,61 @@ def run_experiment(
     """The rows of each method and training size, as they finish. A sweep keeps no classifier."""
     experiment, train = design.experiment, design.train
     labels = design.classes.numbers(train.labelled)[train.owners]
-    stage = ""
-
-    def tell(what: str, done: int, total: int) -> None:
-        on_progress(f"{stage}: {what}", done, total)
-
-    task = Task(experiment, train, labels, len(design.classes.names), design.side_px, tell)
+    task = Task(experiment, train, labels, len(design.classes.names), design.side_px, on_progress)
     (parent := cache_home() / "histo-platform").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as scratch:  # /tmp is often in memory.
-        methods: list[Neighbours | FineTuning] = []
+        methods: list[Method] = []
         if experiment.method == "knn" or len(experiment.blocks) > 1:
             methods.append(Neighbours(task, encoder, Path(scratch)))
         if experiment.method == "finetune":
             methods += [FineTuning(task, encoder, blocks) for blocks in experiment.blocks]
-        for method, size in ((method, size) for method in methods for size in design.sizes):
-            has_chance = method.method == "finetune" or size or not design.tests
-            repeats = (
-                (experiment.repeats or DEFAULT_REPEATS[experiment.method]) if has_chance else 1
-            )
-            runs, name, trained_on = [], None, []
-            for repeat in range(repeats):
-                stage = f"{encoder.label}, repeat {repeat + 1} of {repeats}"
-                # The first, never the best: choosing by the test score would flatter it.
-                keeps = keep if repeat == 0 and not experiment.is_sweep else None
-                seed = experiment.seed + repeat
-                members, asked = _split(design, size, seed, bool(keeps))
-                _check_members(design, method.method, members)
-                found, write = method(members, asked, seed)
-                runs.append(_by_image(design, asked, found))
-                trained_on += [len(np.unique(train.owners[members[m]])) for m, _, _ in asked]
-                if keeps:
-                    name = keeps(_card_fields(design, encoder, method.method), write)
-            shared = {
-                "encoder": encoder.label,
-                "method": method.method,
-                "train": train.labelled.name,
-                "blocks": method.blocks,
-                "train_limit": size and f"{size[1]} {size[0]}",
-                "n_train": round(float(np.mean(trained_on))),
-                "repeats": repeats,
-                "classifier": name,
-            }
-            yield [shared | row for row in _score_rows(design, runs)]
+        for method in methods:
+            for size in design.sizes:
+                yield _repeat(design, encoder, method, size, None if experiment.is_sweep else keep)
+
+
+def _repeat(
+    design: Design, encoder: EncoderChoice, method: Method, size: Size, keep: Keep | None
+) -> list[Row]:
+    experiment, train = design.experiment, design.train
+    has_chance = method.method == "finetune" or size or not design.tests
+    repeats = (experiment.repeats or DEFAULT_REPEATS[experiment.method]) if has_chance else 1
+    runs, name, trained_on = [], None, []
+    for repeat in range(repeats):
+        # The first, never the best: choosing by the test score would flatter it.
+        keeps, seed = keep if repeat == 0 else None, experiment.seed + repeat
+        members, asked = _split(design, size, seed, bool(keeps))
+        trained_on += [np.unique(train.owners[members[model]]) for model, _, _ in asked]
+        # With k or fewer to choose from, every image would get the same neighbours.
+        if method.method == "knn" and (least := min(map(len, members))) <= experiment.k:
+            if not experiment.is_sweep:
+                raise SettingsError(
+                    f"Only {least} images are left to train on, and k is {experiment.k}. Label "
+                    "more, or lower --k."
+                )
+            runs = []
+            break
+        stage = f"{encoder.label}, repeat {repeat + 1} of {repeats}"
+        found, write = method(members, asked, seed, stage)
+        runs.append(_by_image(design, asked, found))
+        if keeps:
+            name = keeps(_card_fields(design, encoder, method.method), write)
+    n_train = round(np.mean([len(images) for images in trained_on]))
+    n_groups = round(np.mean([len(np.unique(train.labelled.groups[i])) for i in trained_on]))
+    shared = {
+        "encoder": encoder.label,
+        "method": method.method,
+        "train": train.labelled.name,
+        "blocks": method.blocks,
+        # What was used, which is less than was asked for if the set runs out.
+        "train_limit": size and f"{n_train if size[0] == 'tiles' else n_groups} {size[0]}",
+        "n_train": n_train,
+        "repeats": len(runs),
+        "weights": encoder.weights and str(encoder.weights),
+        "normalize": str(encoder.for_card(method.method)["normalize"]),
+        "classifier": name,
+    }
+    return [shared | row for row in _score_rows(design, runs)]
 
 
 def _check_folds(train: LabelledSet, classes: Classes) -> None:
@@ -138,18 +157,9 @@ def _check_folds(train: LabelledSet, classes: Classes) -> None:
         if len(np.unique(train.groups[numbers == number])) < 2:
             raise SettingsError(
                 f"{train.name} cannot be cross-validated: all of '{name}' is in one group (by "
-                f"{train.grouped_by}). Label more slides, give --test, fold the class into another "
-                "with --negative, or give `--group path` if the images are independent."
+                f"{train.grouped_by}). Label more slides, give --test, or fold the class into "
+                "another with --negative. `--group path` turns off groups guessed from file names."
             )
-
-
-def _check_members(design: Design, method: str, members: list[np.ndarray]) -> None:
-    """With k or fewer to choose from, every image would get the same neighbours."""
-    least, k = min(map(len, members)), design.experiment.k
-    if method == "knn" and least <= k:
-        raise SettingsError(
-            f"Only {least} images are left to train on, and k is {k}. Label more, or lower --k."
-        )
 
 
 def _split(

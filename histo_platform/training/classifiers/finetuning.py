@@ -1,8 +1,9 @@
 """Training tails on a frozen trunk, and predicting with them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from histo_platform.encoders.engine import single_core_threads
+from histo_platform.encoders.engine import scale_batch, single_core_threads
 from histo_platform.errors import SettingsError
 from histo_platform.machine import cpu_count
 from histo_platform.settings.experiment import Experiment
@@ -31,6 +32,9 @@ LABEL_SMOOTHING = 0.1
 MOST_GRADIENT_NORM = 1.0
 REGION_CROPS = (0.25, 5.0)
 """In areas of a window: the paper's 1% to 20% of a region."""
+MOST_SHUFFLED_WHOLE = 5000
+GROUPS_AT_A_TIME = 48
+"""A larger set is not all kept decoded, so it is drawn from this many slides before the next."""
 GPU_IMAGES_AT_ONCE = 256
 """Augmented and sent through the trunk together, so that a GPU is not bound by its launches."""
 
@@ -62,16 +66,20 @@ def fine_tune(
     optimizers = [adamw(t.layers(), experiment.weight_decay, experiment.layer_decay) for t in tails]
     scalers = [gradient_scaler(dtype) for _ in tails]
     belongs = [np.isin(np.arange(len(windows)), rows) for rows in members]
-    at_once = size * (1 if device == "cpu" else max(1, GPU_IMAGES_AT_ONCE // size))
+    at_once = size * (1 if device == "cpu" else max(1, _on_gpu_at_once(trunk) // size))
     are_regions = holds_regions(windows.labelled)
 
-    def prepare(work: tuple[int, np.ndarray]) -> tuple[np.ndarray, Tensor]:
+    def read(work: tuple[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.random.Generator]:
         number, rows = work
         random = np.random.default_rng([seed, 1, number])
         if are_regions:
-            pixels = _read_crops(windows, rows, trunk.side_px, random)
-        else:
-            pixels = windows.read(rows, trunk.side_px)
+            return rows, _read_crops(windows, rows, trunk.side_px, random), random
+        return rows, windows.read(rows, trunk.side_px), random
+
+    def encode(
+        batch: tuple[np.ndarray, np.ndarray, np.random.Generator],
+    ) -> tuple[np.ndarray, Tensor]:
+        rows, pixels, random = batch
         return rows, trunk(augment(upload_images(pixels, device), experiment.augment, random))
 
     def learn(step: int, rows: np.ndarray, tokens: Tensor) -> None:
@@ -92,11 +100,13 @@ def fine_tune(
             scaler.update()
             optimizer.zero_grad()
 
-    draws = enumerate(_draw(pool, steps * size, at_once, seed))
+    draws = enumerate(
+        _draw(pool, windows.labelled.groups[windows.owners[pool]], steps * size, at_once, seed)
+    )
     with _working_ahead(trunk, 3 * len(tails)) as ahead:
         batches = (
             (rows[start : start + size], tokens[start : start + size])
-            for rows, tokens in ahead(prepare, draws)
+            for rows, tokens in ahead(read, encode, draws)
             for start in range(0, len(rows), size)
         )
         for step, (rows, tokens) in enumerate(batches):
@@ -114,15 +124,16 @@ def predict_with_tail(
 ) -> np.ndarray:
     """Probabilities (rows, classes) of these rows of `windows`."""
 
-    def predict(batch: np.ndarray) -> np.ndarray:
-        tokens = trunk(upload_images(windows.read(batch, trunk.side_px), trunk.device))
+    def predict(pixels: np.ndarray) -> np.ndarray:
+        tokens = trunk(upload_images(pixels, trunk.device))
         with torch.no_grad(), autocast(trunk.device, trunk.dtype):
             return tail(tokens).softmax(dim=1).cpu().numpy()
 
-    size = 16 if trunk.device == "cpu" else GPU_IMAGES_AT_ONCE
+    read = partial(windows.read, side_px=trunk.side_px)
+    size = 16 if trunk.device == "cpu" else _on_gpu_at_once(trunk)
     parts = []
     with _working_ahead(trunk, 0) as ahead:
-        for part in ahead(predict, np.split(rows, range(size, len(rows), size))):
+        for part in ahead(read, predict, np.split(rows, range(size, len(rows), size))):
             parts.append(part)
             on_progress(min(len(parts) * size, len(rows)), len(rows))
     if not np.isfinite(probabilities := np.concatenate(parts)).all():
@@ -130,10 +141,26 @@ def predict_with_tail(
     return probabilities
 
 
-def _draw(pool: np.ndarray, count: int, at_once: int, seed: int) -> Iterator[np.ndarray]:
-    """`count` rows, in one shuffle of the pool after another."""
+def _on_gpu_at_once(trunk: Trunk) -> int:
+    """Fewer for larger images and wider models, so that the memory stays about the same."""
+    return scale_batch(
+        GPU_IMAGES_AT_ONCE * 384 // max(384, trunk.dim), trunk.side_px, trunk.side_px
+    )
+
+
+def _draw(
+    pool: np.ndarray, groups: np.ndarray, count: int, at_once: int, seed: int
+) -> Iterator[np.ndarray]:
+    """`count` rows, in one shuffle of the pool after another. `groups` is each row's."""
     random = np.random.default_rng([seed, 0])
-    rows = (row for _ in range(math.ceil(count / len(pool))) for row in random.permutation(pool))
+    names, groups = np.unique(groups, return_inverse=True)
+    turns = 1 if len(pool) <= MOST_SHUFFLED_WHOLE else math.ceil(len(names) / GROUPS_AT_A_TIME)
+
+    def shuffled() -> np.ndarray:
+        turn_of_group = random.permutation(len(names)) % turns
+        return pool[np.argsort(turn_of_group[groups] + random.random(len(pool)))]
+
+    rows = (row for _ in range(math.ceil(count / len(pool))) for row in shuffled())
     for start in range(0, count, at_once):
         yield np.fromiter(islice(rows, min(at_once, count - start)), int)
 
@@ -152,18 +179,29 @@ def _read_crops(
 
 @contextmanager
 def _working_ahead(trunk: Trunk, tail_passes: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A `map_ahead` on threads of one core each.
+    """Gives `ahead(read, compute, items)`: for each item in order, `compute(read(item))`.
 
-    On a CPU the caller keeps the share of the cores that its tails need: `tail_passes` is their
-    work in forward passes.
+    Threads read ahead. On a CPU they also compute, on one core each, and the caller keeps the
+    share of the cores that its tails need: `tail_passes` is their work in forward passes. A GPU
+    is fed by the caller alone, which bounds its memory.
     """
-    cores, callers = cpu_count(), torch.get_num_threads()
+    cores, callers, is_cpu = cpu_count(), torch.get_num_threads(), trunk.device == "cpu"
     in_tails = tail_passes * (len(blocks_of(trunk.network)) - trunk.depth)
     for_tails = max(1, round(cores * in_tails / (in_tails + trunk.depth + 2)))
-    count = max(1, cores - for_tails + 1) if trunk.device == "cpu" else min(8, cores)
-    with single_core_threads(count, trunk.device) as threads:
+    count = max(1, cores - for_tails + 1) if is_cpu else min(8, cores)
+
+    def ahead(read: Callable, compute: Callable, items: Iterable) -> Iterator[Any]:
+        if is_cpu:
+            return map_ahead(threads, lambda item: compute(read(item)), items, count + 1)
+        return map(compute, map_ahead(threads, read, items, count + 1))
+
+    with single_core_threads(count) as threads:
         torch.set_num_threads(min(for_tails, callers))
         try:
-            yield lambda work, items: map_ahead(threads, work, items, count + 1)
+            yield ahead
+        except torch.OutOfMemoryError:
+            raise SettingsError(
+                f"{trunk.device} ran out of memory. Lower --batch-size, --blocks or --size."
+            ) from None
         finally:
             torch.set_num_threads(callers)

@@ -1,6 +1,5 @@
 """A labelled set of image files: a table of `path, label`, or a folder for each class."""
 
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -21,33 +20,28 @@ from histo_platform.sheets import (
     read_sheet,
 )
 from histo_platform.slides.damage import blaming_the_file
+from histo_platform.slides.formats import TILE_SUFFIXES, is_hidden
 from histo_platform.slides.readers.image import decode_image
+from histo_platform.training.classifiers.card import SCALE_TOLERANCE
 from histo_platform.training.classifiers.labelled_set import (
     IMAGE,
-    KEPT_DECODED_BYTES,
     MAX_IMAGES,
     LabelledSet,
     Reader,
-    label_key,
+    is_unlabelled,
 )
+from histo_platform.training.classifiers.slide_names import identities_from_paths
+from histo_platform.training.classifiers.windows import REGION_FROM_PX
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff")
 EACH_IMAGE = "path"
 """As the group, it says that the images are independent of one another."""
 GROUP_COLUMNS = {
-    "group": "group",
-    "groupid": "group",
-    "patient": "patient",
-    "patientid": "patient",
-    "caseid": "patient",
-    "slide": "slide",
-    "slideid": "slide",
+    **dict.fromkeys(("patient", "patientid", "case", "caseid", "subject", "subjectid"), "patient"),
+    **dict.fromkeys(("slide", "slideid", "slidename", "wsi", "wsiid", "imageid"), "slide"),
 }
 """Columns that group images without being asked to, and what each names."""
-_LAST_NUMBER = re.compile(
-    r"[ _-]+(tile|patch|block|region|row|col|[xywh](ini)?)?[ _-]?\d+$|^x\d+_y\d+(_[wh]\d+)*$",
-    re.IGNORECASE,
-)
+MOST_ASPECT = 4
+_BLANK_RANGE = 8
 
 Columns = dict[str, np.ndarray]
 
@@ -58,6 +52,7 @@ def read_labelled_files(
     mpp: float | None = None,
     columns: Sequence[str] = (),
     is_test: bool = False,
+    kept_bytes: int = 64 << 20,
 ) -> LabelledSet:
     """Unreadable images are left out, and listed in the set's `failures`.
 
@@ -65,6 +60,7 @@ def read_labelled_files(
         group: A column whose images belong together. A test set need not have it.
         mpp: The images' scale, if the table has no `mpp` column.
         columns: Others to keep, where the table has them.
+        kept_bytes: How much to keep of decoded images, for a set that is read more than once.
     """
     if path.is_dir():
         if group not in (None, EACH_IMAGE) and not is_test:
@@ -81,11 +77,11 @@ def read_labelled_files(
     if not 0 < len(files) <= MAX_IMAGES:
         raise SettingsError(
             f"{path} holds {len(files):,} labelled images, and a set needs 1 to {MAX_IMAGES:,}. "
-            f"Give a table of path and label, or a folder of {', '.join(SUFFIXES)} for each class."
+            f"Give a table of path and label, or a folder of images for each class."
         )
     files = [file.replace("\\", "/") for file in files]
     if not identities and group != EACH_IMAGE:
-        identities = _slides_from_names(files, labels, in_class_folders=path.is_dir())
+        identities = identities_from_paths(files, labels)
     if scales is None and mpp:
         scales = np.full(len(files), mpp)
 
@@ -93,6 +89,10 @@ def read_labelled_files(
     usable = facts[:, 1] > 0
     if not usable.any():
         raise SheetError(f"None of the images of {path} can be read. The first: {failures[0]}")
+    rows = np.flatnonzero(usable)
+    for row in rows[_slivers(facts[rows, 1:], None if scales is None else scales[rows])]:
+        usable[row] = False
+        failures.append(f"{root / files[row]}: It shows much less tissue than the other images.")
     sizes_px = facts[usable, 1:].astype(int)
     return LabelledSet(
         name=str(path),
@@ -100,27 +100,30 @@ def read_labelled_files(
         identities={IMAGE: facts[usable, 0]} | {k: ids[usable] for k, ids in identities.items()},
         sizes_px=sizes_px,
         mpp=None if scales is None else scales[usable],
-        read=_reader(root, [files[row] for row in np.flatnonzero(usable)], sizes_px),
+        read=_reader(
+            root,
+            [files[row] for row in np.flatnonzero(usable)],
+            max(1, kept_bytes // int(4 * sizes_px.prod(axis=1).mean())),
+        ),
         columns={name: values[usable] for name, values in kept.items()},
         failures=failures,
     )
 
 
 def _class_folders(folder: Path) -> tuple[list[str], list[str]]:
-    found = sorted(
-        file.relative_to(folder)
+    files = sorted(
+        file.relative_to(folder).as_posix()
         for of_class in folder.iterdir()
         for file in of_class.rglob("*")
-        if file.suffix.lower() in SUFFIXES
+        if file.suffix.lower() in TILE_SUFFIXES
     )
-    shown = [file for file in found if not any(p.startswith((".", "__")) for p in file.parts)]
-    return [file.as_posix() for file in shown], [file.parts[0] for file in shown]
+    shown = [file for file in files if not any(map(is_hidden, file.split("/")))]
+    return shown, [file.partition("/")[0] for file in shown]
 
 
 def _filled(sheet: Sheet, name: str) -> list[str]:
     cells = sheet.column(name)
-    # `unknown` may be a class, but as a group it would hide whose images these are.
-    absent = {cell for cell in set(cells) if not cell or (name != "label" and is_missing(cell))}
+    absent = set(filter(is_unlabelled if name == "label" else is_missing, set(cells)))
     for number, cell in zip(sheet.row_numbers, cells, strict=True):
         if cell in absent:
             raise SheetError(
@@ -131,7 +134,7 @@ def _filled(sheet: Sheet, name: str) -> list[str]:
 
 def _identities(sheet: Sheet, group: str | None) -> Columns:
     """Named alike in every table, so that `Patient` in one meets `patient_id` in another."""
-    asked = [] if group in (None, EACH_IMAGE) else [name_key(group or "")]
+    asked = ["group", "groupid"] if group is None else [name_key(group)] * (group != EACH_IMAGE)
     return {
         GROUP_COLUMNS.get(name_key(name), name_key(name)): np.array(
             [cell.casefold() for cell in _filled(sheet, name)]
@@ -156,32 +159,12 @@ def _scales(sheet: Sheet) -> np.ndarray | None:
     return np.array([values[cell] for cell in cells])
 
 
-def _slides_from_names(files: list[str], labels: list[str], in_class_folders: bool) -> Columns:
-    """With no column to say so: a subfolder of the class, or `NAME` of `NAME_x10_y20.png`.
-
-    Nothing, where that only repeats the class or is the same throughout, as in `tile_1.png`.
-    """
-    paths = [Path(file) for file in files]
-    folders = [
-        "/".join(
-            part
-            for part in path.parent.parts[in_class_folders:]
-            if label_key(part) != label_key(label)
-        )
-        for path, label in zip(paths, labels, strict=True)
-    ]
-    # Of `slide_12_512_1024`, the shortest beginning that says anything.
-    beginnings = [[path.stem for path in paths]]
-    while (shorter := [_LAST_NUMBER.sub("", name) for name in beginnings[-1]]) != beginnings[-1]:
-        beginnings.append(shorter)
-    for names in (folders, *beginnings[:0:-1]):
-        repeats_class = all(
-            label_key(label).startswith(label_key(name))
-            for name, label in set(zip(names, labels, strict=True))
-        )
-        if 1 < len(set(names)) < len(names) and not repeats_class:
-            return {"slide": np.array([name.casefold() for name in names])}
-    return {}
+def _slivers(sizes_px: np.ndarray, mpp: np.ndarray | None) -> np.ndarray:
+    """Which images, as from a slide's edge, show much less than the rest do."""
+    shorter = sizes_px.min(axis=1)
+    if mpp is None or np.median(shorter) >= REGION_FROM_PX:
+        return sizes_px.max(axis=1) > MOST_ASPECT * shorter
+    return shorter * mpp * SCALE_TOLERANCE < np.median(shorter * mpp)
 
 
 def _inspect(root: Path, files: list[str]) -> tuple[np.ndarray, list[str]]:
@@ -198,7 +181,10 @@ def _inspect(root: Path, files: list[str]) -> tuple[np.ndarray, list[str]]:
             except (SlideError, OSError) as error:
                 failures[row] = str(error)
             else:
-                facts[row] = xxhash.xxh3_64_intdigest(pixels.data), *pixels.shape[1::-1]
+                # Blank tiles are alike on every slide, and must not tie those together.
+                is_blank = np.ptp(pixels[::4, ::4], axis=(0, 1)).max() < _BLANK_RANGE
+                seed = xxhash.xxh3_64_intdigest(bytes(root / files[row])) if is_blank else 0
+                facts[row] = xxhash.xxh3_64_intdigest(pixels.data, seed), *pixels.shape[1::-1]
 
     with ThreadPoolExecutor(cpu_count()) as threads:
         starts = range(0, len(files), 256)
@@ -206,8 +192,8 @@ def _inspect(root: Path, files: list[str]) -> tuple[np.ndarray, list[str]]:
     return facts, [f"{root / files[row]}: {failures[row]}" for row in sorted(failures)]
 
 
-def _reader(root: Path, files: list[str], sizes_px: np.ndarray) -> Reader:
-    @lru_cache(max(1, KEPT_DECODED_BYTES // int(4 * sizes_px.prod(axis=1).mean())))
+def _reader(root: Path, files: list[str], most_kept: int) -> Reader:
+    @lru_cache(most_kept)
     def decoded(row: int) -> Image.Image:
         return Image.fromarray(decode_image(root / files[row]))
 

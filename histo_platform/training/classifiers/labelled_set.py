@@ -1,5 +1,6 @@
 """Labelled images, wherever they come from, and the classes that their labels stand for."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,16 +8,21 @@ from functools import cached_property
 import numpy as np
 
 from histo_platform.errors import SettingsError
+from histo_platform.sheets import is_missing
 from histo_platform.training.classifiers.splits import join_groups
 from histo_platform.training.classifiers.vectors import VectorFile
 
 MAX_IMAGES = 5_000_000
 MAX_CLASSES = 100
-KEPT_DECODED_BYTES = 1 << 30
 IMAGE = "image"
 """The identity that copies of one picture share."""
 POSITIVE = "positive"
-_USUAL_NEGATIVES = ("benign", "normal", "negative", "neg", "control", "no", "false", "0")
+_NEGATIVE = re.compile(
+    r"benign|normal|healthy|neg(ative)?|control|false|0|nc|no|no[nt].+|no-?(cancer|tumou?r)"
+)
+_POSITIVE = re.compile(
+    r".*(cancer|tumou?r|malignant|carcinoma|gleason).*|pos(itive)?|yes|true|1|.+\+"
+)
 
 Reader = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 """Image numbers (n,), boxes in their pixels (n, 4) and a side -> uint8 (n, side, side, 3)."""
@@ -85,6 +91,16 @@ def label_key(label: str) -> str:
     return "".join(label.casefold().replace("_", " ").split())
 
 
+def is_unlabelled(label: str) -> bool:
+    """`NA` is no class, but `unknown` and `-` may be."""
+    return is_missing(label) and label_key(label) not in ("unknown", "-")
+
+
+def _leaning(key: str) -> int:
+    """-1 for a label that usually names the negative class, 1 for the positive one."""
+    return -1 if _NEGATIVE.fullmatch(key) else int(bool(_POSITIVE.fullmatch(key)))
+
+
 def find_classes(
     train: LabelledSet, negatives: Sequence[str] = (), tests: Sequence[LabelledSet] = ()
 ) -> Classes:
@@ -96,10 +112,17 @@ def find_classes(
                 f"--negative {absent[0]}: no set has that label. {train.name} has "
                 f"{_listed(list(spelt.values()))}."
             )
+        unseen = everywhere - {*spelt, *map(label_key, negatives)}
+        if doubtful := sorted(key for key in unseen if _leaning(key) < 0):
+            raise SettingsError(
+                f"A test set has the label '{doubtful[0]}', which would count as positive. Add "
+                f"`--negative {doubtful[0]}`, or rename it."
+            )
         rest = [label for key, label in spelt.items() if key not in map(label_key, negatives)]
         names = [" or ".join(negatives), *(rest if len(rest) < 2 else [POSITIVE])]
     else:
-        names = [spelt[key] for key in sorted(spelt, key=lambda k: (k not in _USUAL_NEGATIVES, k))]
+        last = 1 if len(spelt) == 2 else 0  # More classes have no positive one.
+        names = [spelt[key] for key in sorted(spelt, key=lambda k: (min(_leaning(k), last), k))]
     if not 2 <= len(names) <= MAX_CLASSES:
         raise SettingsError(
             f"{train.name} gives {len(names)} {'class' if len(names) == 1 else 'classes'} "

@@ -43,6 +43,8 @@ class EncoderChoice:
     label: str
     name: str
     weights: Path | None
+    weights_file: str | None
+    """The hash by which a study knows that file."""
     normalize: Any
     """As under [encoder], or None for the encoder's own."""
     device: str
@@ -59,14 +61,14 @@ class EncoderChoice:
         return load_encoder(self.name, self.weights, self.fixed_normalize, self.device)
 
     def for_card(self, method: str) -> dict[str, Any]:
-        if stored := self.stored if method == "knn" else None:
-            weights_hash, normalize = (
-                stored.weights_hash,
-                self.normalize or default_normalize(self.name),
-            )
-        else:
-            weights_hash, normalize = self.loaded.weights_hash, self.fixed_normalize
-        return {"encoder": self.name, "weights_hash": weights_hash, "normalize": normalize}
+        fields: dict[str, Any] = {"encoder": self.name, "weights_file": self.weights_file}
+        if self.stored and method == "knn":
+            normalize = self.normalize or default_normalize(self.name)
+            return fields | {"weights_hash": self.stored.weights_hash, "normalize": normalize}
+        return fields | {
+            "weights_hash": self.loaded.weights_hash,
+            "normalize": self.fixed_normalize,
+        }
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,9 @@ class Neighbours:
         self._task, self._encoder, self._scratch = task, encoder, scratch
         self._embedded: dict[Windows, VectorFile] = {}
 
-    def __call__(self, members: list[np.ndarray], asked: Sequence[Question], seed: int) -> Answers:
+    def __call__(
+        self, members: list[np.ndarray], asked: Sequence[Question], seed: int, stage: str
+    ) -> Answers:
         task, encoder = self._task, self._encoder
         reference = self._vectors(task.train)
         found = [
@@ -100,7 +104,7 @@ class Neighbours:
                 encoder.device,
                 reference_rows=members[model],
                 query_rows=rows,
-                on_progress=partial(task.on_progress, "Finding neighbours"),
+                on_progress=partial(task.on_progress, f"{stage}: neighbours"),
             )
             for model, windows, rows in asked
         ]
@@ -136,7 +140,9 @@ class FineTuning:
     def __init__(self, task: Task, encoder: EncoderChoice, blocks: str) -> None:
         self._task, self._encoder, self.blocks = task, encoder, blocks
 
-    def __call__(self, members: list[np.ndarray], asked: Sequence[Question], seed: int) -> Answers:
+    def __call__(
+        self, members: list[np.ndarray], asked: Sequence[Question], seed: int, stage: str
+    ) -> Answers:
         from histo_platform.training.classifiers.finetuning import fine_tune, predict_with_tail
         from histo_platform.training.classifiers.partial_network import Trunk, count_blocks
         from histo_platform.training.precision import product_dtype
@@ -161,11 +167,11 @@ class FineTuning:
                 task.n_classes,
                 task.experiment,
                 seed,
-                partial(task.on_progress, "Training"),
+                partial(task.on_progress, f"{stage}: training"),
             )
             for place, (model, windows, rows) in enumerate(asked):
                 if model in group:
-                    told = partial(task.on_progress, f"Scoring {windows.labelled.name}")
+                    told = partial(task.on_progress, f"{stage}: scoring")
                     tail = tails[group.index(model)]
                     found[place] = predict_with_tail(trunk, tail, windows, rows, told)
 

@@ -46,10 +46,10 @@ class Classifier:
     def load_encoder(self) -> "Encoder":
         """With the normalisation that the classifier was trained with."""
         card, own = self.card, self.folder / files.WEIGHTS
-        has_own = card.method == "finetune" or own.exists()
+        has_own = card.method == "finetune" or card.weights_file
         weights = own if has_own else None
         encoder = load_encoder(card.encoder, weights, card.normalize, self.device)  # type: ignore[arg-type]
-        if not has_own and encoder.weights_hash != card.weights_hash:
+        if not has_own and card.weights_hash not in ("", encoder.weights_hash):
             raise EncoderError(
                 f"{self.folder.name} was fitted with other weights than {card.encoder}'s published "
                 "ones. Use it in a study with the same [encoder], or fit it again."
