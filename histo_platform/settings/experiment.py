@@ -51,11 +51,11 @@ class Experiment(BaseModel):
     """The last blocks to train: 0.5, 2, 4, 8, ... or all; several make a sweep."""
     augment: Literal["robust", "paper", "flips"] = "robust"
     """`flips` with perspective; `paper` adds StrongAugment; `robust` also other stains and zoom."""
-    epochs: int = Field(8, ge=1, le=10_000)
+    epochs: int = Field(4, ge=1, le=10_000)
     """Passes over the training images."""
     batch_size: int = Field(32, ge=2, le=4096)
     """Images in a step."""
-    learning_rate: float = Field(1e-3, gt=0, le=1)
+    learning_rate: float = Field(3e-4, gt=0, le=1)
     """The head's, at its peak."""
     layer_decay: float = Field(0.75, gt=0, le=1)
     """Each block learns this many times as fast as the next."""

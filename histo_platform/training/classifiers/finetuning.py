@@ -25,7 +25,7 @@ from histo_platform.training.optimizer import adamw, cosine, set_learning_rate
 from histo_platform.training.precision import autocast, gradient_scaler, upload, upload_images
 
 MOST_IN_EPOCH = 262_144
-LEAST_STEPS_IN_EPOCH = 6
+LEAST_STEPS_IN_EPOCH = 12
 """Or a handful of images would get a handful of steps."""
 WARM_UP = 0.1
 LABEL_SMOOTHING = 0.1
