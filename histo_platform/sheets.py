@@ -14,6 +14,7 @@ from pathlib import Path
 from histo_platform.errors import SheetError
 
 EXCEL_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+SHEET_SUFFIXES = (".csv", ".tsv", ".txt", *EXCEL_SUFFIXES)
 MAX_FILE_MB = 100
 MAX_TITLE_ROWS = 200
 

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from histo_platform.settings.clinical import ClinicalSettings
-from histo_platform.sheets import EXCEL_SUFFIXES
+from histo_platform.sheets import SHEET_SUFFIXES
 
-_SUFFIXES = (".csv", ".tsv", ".txt", *EXCEL_SUFFIXES)
-_NAMES = {f"clinical{suffix}" for suffix in _SUFFIXES}
+_NAMES = {f"clinical{suffix}" for suffix in SHEET_SUFFIXES}
 
 
 def clinical_files(cohort_folder: Path, settings: ClinicalSettings) -> list[Path]:
@@ -21,7 +20,7 @@ def unread_table_notes(cohort_folder: Path, settings: ClinicalSettings) -> list[
     tables = sorted(
         path.name
         for path in cohort_folder.glob("[!.~]*")
-        if path.suffix.lower() in _SUFFIXES
+        if path.suffix.lower() in SHEET_SUFFIXES
         and not path.name.lower().startswith(("slides.", "layout", "readme"))
     )
     if not tables or clinical_files(cohort_folder, settings):

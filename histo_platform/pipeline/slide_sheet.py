@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from histo_platform.errors import SheetError
-from histo_platform.sheets import decimal_mark, is_missing, parse_number, read_sheet
+from histo_platform.sheets import SHEET_SUFFIXES, decimal_mark, is_missing, parse_number, read_sheet
 
-_NAMES = {f"slides{suffix}" for suffix in (".csv", ".tsv", ".txt", ".xlsx")}
+_NAMES = {f"slides{suffix}" for suffix in SHEET_SUFFIXES}
 
 
 @dataclass(frozen=True)

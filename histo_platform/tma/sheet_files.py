@@ -3,8 +3,8 @@
 from pathlib import Path, PurePosixPath
 
 from histo_platform.settings.tma import TmaSettings
+from histo_platform.sheets import SHEET_SUFFIXES
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 OWN_LAYOUTS = "layouts"
 COHORT_LAYOUT = "layout"
 
@@ -25,5 +25,7 @@ def _sheets_named(folder: Path, stems: set[str]) -> list[Path]:
     if not folder.is_dir():
         return []
     return sorted(
-        path for path in folder.iterdir() if path.stem in stems and path.suffix.lower() in SUFFIXES
+        path
+        for path in folder.iterdir()
+        if path.stem in stems and path.suffix.lower() in SHEET_SUFFIXES
     )

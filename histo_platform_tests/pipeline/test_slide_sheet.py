@@ -1,4 +1,5 @@
 import pytest
+import xlsxwriter
 
 from histo_platform.errors import SheetError
 from histo_platform.pipeline.slide_sheet import Stated, read_slide_sheet
@@ -43,3 +44,17 @@ def test_what_cannot_be_read_one_way_is_refused(tmp_path, text, cause):
 def test_rows_without_a_file_and_files_without_a_row_are_noted(tmp_path):
     notes = read(tmp_path, "file,patient_id\na/HE.svs,1\ntypo.svs,2\n").notes
     assert "typo.svs" in notes[0] and "b/HE.svs" in notes[1]
+
+
+def test_a_workbook_with_macros_names_patients_too(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "slides.xlsm") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["file", "patient_id"])
+        sheet.write_row(1, 0, ["a/HE.svs", "007"])
+    assert read_slide_sheet(tmp_path, FILES).by_file == {"a/HE.svs": Stated("007")}
+
+
+@pytest.mark.parametrize("name", ["slides.xls", "slides.ods"])
+def test_a_damaged_workbook_is_refused_and_not_passed_over(tmp_path, name):
+    with pytest.raises(SheetError, match="not a readable workbook"):
+        read(tmp_path, "file,patient_id\n", name)

@@ -163,3 +163,12 @@ def test_no_sheet_or_two_are_refused(tmp_path):
         read(tmp_path, BARE, layout="map.csv")
     with pytest.raises(SheetError, match=r"layout.csv, layout.xlsx. Keep one"):
         read(tmp_path, BARE, "layout.xlsx")
+
+
+@pytest.mark.parametrize("suffix", [".xls", ".xlsm", ".ods"])
+def test_a_slides_own_workbook_of_any_kind_comes_before_the_cohorts_sheet(tmp_path, suffix):
+    own = tmp_path / "layouts" / f"a{suffix}"
+    own.parent.mkdir()
+    own.touch()
+    (tmp_path / "layout.csv").touch()
+    assert layout_files(tmp_path, "a.svs", TmaSettings()) == [own]
