@@ -14,7 +14,7 @@ def available_devices() -> list[str]:
 
 def choose_device(wanted: str | None) -> str:
     present = available_devices()
-    if wanted is None:
+    if wanted is None or wanted == "auto":
         return present[0]
     allowed = sorted({*present, "cpu"})
     device = "cuda:0" if wanted == "cuda" else wanted

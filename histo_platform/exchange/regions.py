@@ -15,9 +15,8 @@ import numpy as np
 import polars as pl
 
 from histo_platform.embedding.units import plan_units
-from histo_platform.encoders import load_encoder
 from histo_platform.encoders.normalization import Normalization, pool_statistics, tile_statistics
-from histo_platform.errors import EncoderError, SettingsError, SlideError
+from histo_platform.errors import SettingsError, SlideError
 from histo_platform.exchange.outcome import Outcome, failed
 from histo_platform.exchange.region_sheet import Region, read_regions
 from histo_platform.machine import cpu_count
@@ -25,6 +24,7 @@ from histo_platform.pipeline.pixels import open_planned, read_square
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.regions import region_encoder_id
+from histo_platform.pipeline.study_encoder import load_study_encoder
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.slides.blocks import tile_blocks
 from histo_platform.slides.grid import plan_tiles
@@ -64,7 +64,7 @@ def embed_regions(
             f"The study has other regions named '{name}'. Choose another --name, or add "
             "--overwrite."
         )
-    encoder, encoder_id = cache(partial(_load_encoder, plan)), region_encoder_id(study)
+    encoder, encoder_id = cache(partial(load_study_encoder, plan)), region_encoder_id(study)
     parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for slide_id, given in regions.items():
         slide = slides[slide_id]
@@ -112,26 +112,6 @@ def _content_hash(plan: Plan, slide: PlannedSlide) -> str:
             return slide.content_hash
         folder = plan.study.slides_folder(slide.cohort)
         return hash_files(folder / member for member in slide.found.members)
-
-
-def _load_encoder(plan: Plan) -> Encoder:
-    study, settings = plan.study, plan.study.settings.encoder
-    device = study.settings.compute.device
-    encoder = load_encoder(
-        settings.name,
-        study.resolve(settings.weights) if settings.weights else None,
-        settings.normalize,
-        device=None if device == "auto" else device,
-    )
-    results = [slide.result for slide in plan.slides if slide.result]
-    if any(
-        r.weights_hash not in ("", encoder.weights_hash) or r.dim != encoder.dim for r in results
-    ):
-        raise EncoderError(
-            f"The weights of {settings.name} are not those that this study's embeddings came from, "
-            'and the two cannot be mixed. Name their file with [encoder] weights = "...".'
-        )
-    return encoder
 
 
 def _embed(

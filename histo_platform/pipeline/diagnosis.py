@@ -10,12 +10,12 @@ from typing import Literal
 
 import numpy as np
 
-from histo_platform.encoders import load_encoder
 from histo_platform.encoders.devices import available_devices, has_native_bfloat16
 from histo_platform.errors import HistoError
 from histo_platform.machine import cpu_count
 from histo_platform.pipeline.pace import read_pace
 from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.pipeline.study_encoder import load_study_encoder
 from histo_platform.store.study import Study
 
 _SPARE_BYTES = 1e9
@@ -37,7 +37,7 @@ def diagnose(study: Study) -> list[Finding]:
         return [*findings, Finding("settings", "problem", str(error))]
     # Imported embeddings may come from an encoder that cannot be run here, and need not be.
     if not plan.slides or not all(slide.record and slide.record.imported for slide in plan.slides):
-        findings.append(_encoder(study))
+        findings.append(_encoder(plan))
     return [*findings, _disk(plan), *_cohort_folders(plan)]
 
 
@@ -53,18 +53,14 @@ def _device() -> Finding:
     return Finding("device", "ok", f"{detail}, {precision} native bfloat16")
 
 
-def _encoder(study: Study) -> Finding:
-    settings, device = study.settings.encoder, study.settings.compute.device
-    weights = study.resolve(settings.weights) if settings.weights else None
-    size = study.settings.tiles.size
+def _encoder(plan: Plan) -> Finding:
+    size = plan.study.settings.tiles.size
     try:
-        encoder = load_encoder(
-            settings.name, weights, settings.normalize, None if device == "auto" else device
-        )
+        encoder = load_study_encoder(plan)
         encoder.embed(np.full((1, size, size, 3), 200, np.uint8))
     except HistoError as error:
         return Finding("weights", "problem", str(error))
-    return Finding("weights", "ok", f"{settings.name} embeds a tile in {encoder.dim} dimensions")
+    return Finding("weights", "ok", f"{encoder.name} embeds a tile in {encoder.dim} dimensions")
 
 
 def _study_folder(study: Study) -> Finding:

@@ -33,6 +33,12 @@ class Study:
         """Where the review app last listened."""
         return self.storage / "review-address"
 
+    @property
+    def encoder_weights(self) -> Path | None:
+        """None for the encoder's published ones."""
+        weights = self.settings.encoder.weights
+        return self.resolve(weights) if weights else None
+
     def cohort_folder(self, cohort: str) -> Path:
         return self.root / "cohorts" / cohort
 

@@ -96,6 +96,13 @@ def test_doctor_passes_a_sound_study_and_names_what_is_wrong(done):
     assert (result.exit_code, problems) == (1, {"weights", "cohort b"})
 
 
+def test_doctor_refuses_weights_that_differ_from_the_pinned_ones(done):
+    (pin,) = done.open().storage.glob("encoders/pin-*")
+    pin.write_text('"what the hub served last year"')
+    result = done.cli("doctor")
+    assert result.exit_code == 1 and "cannot be mixed" in result.stdout
+
+
 def test_weights_that_cannot_be_had_stop_the_run_and_blame_no_slide(study, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))

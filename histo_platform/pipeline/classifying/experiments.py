@@ -179,14 +179,13 @@ def _encoders(
     plan: Callable[[], Plan] | None,
 ) -> list[EncoderChoice]:
     """`plan` is given if the study's own embeddings would do, for an encoder that is its own."""
-    own, wanted = settings.encoder, settings.compute.device
-    device = choose_device(None if wanted == "auto" else wanted)
+    own, device = settings.encoder, choose_device(settings.compute.device)
     choices = []
     for label in dict.fromkeys(experiment.encoder or [own.name]):
         name, _, file = label.partition("=")
         weights, normalize, space = base / Path(file).expanduser() if file else None, None, None
         if study and label == own.name:
-            weights = study.resolve(own.weights) if own.weights else None
+            weights = study.encoder_weights
             normalize = own.model_dump()["normalize"]
             if results := [s.result for s in plan().slides if s.result] if plan else []:
                 space = StoredSpace(max(r.weights_hash for r in results), results[0].dim)

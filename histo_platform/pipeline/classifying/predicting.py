@@ -54,10 +54,7 @@ def _score_with(
     on_progress: Callable[[str, int, int], None],
 ) -> Iterator[Scored]:
     study, card = plan.study, scoring.card
-    wanted = study.settings.compute.device
-    classifier = load_classifier(
-        scoring.folder, choose_device(None if wanted == "auto" else wanted)
-    )
+    classifier = load_classifier(scoring.folder, choose_device(study.settings.compute.device))
     total, done = sum(slide.result.n_tiles for slide in slides if slide.result), 0
 
     @cache

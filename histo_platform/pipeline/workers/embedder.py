@@ -11,8 +11,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, SlideJob
-from histo_platform.errors import EncoderError, HistoError, storage_error
+from histo_platform.errors import HistoError, storage_error
 from histo_platform.pipeline.recipe import result_id
+from histo_platform.pipeline.study_encoder import check_pinned
 from histo_platform.pipeline.workers.messages import (
     Assignment,
     Fatal,
@@ -24,7 +25,7 @@ from histo_platform.pipeline.workers.messages import (
     Started,
     Task,
 )
-from histo_platform.store.files import hash_files, read_json, write_json
+from histo_platform.store.files import hash_files, write_json
 from histo_platform.store.places import result_folder
 from histo_platform.store.results import read_result, write_result
 
@@ -67,15 +68,10 @@ class Embedder:
         asked = self._assignment.device
         device, *others = available_devices() if asked == "auto" else [asked]
         encoder = load_encoder(settings.name, settings.weights, settings.normalize, device=device)
-        if (pinned := read_json(pin)) is None:
+        check_pinned(encoder, pin)
+        if not pin.exists():
             with storage_error(pin.parent):
                 write_json(pin, encoder.weights_hash)
-        elif pinned != encoder.weights_hash:
-            raise EncoderError(
-                f"The weights of {settings.name} are not those that this study's embeddings came "
-                f"from (hash {encoder.weights_hash}, before {pinned}), and the two cannot be "
-                'mixed. Name a file with [encoder] weights = "..." to embed every slide with it.'
-            )
         # Before saying so, since compiling may take longer than a reader is allowed to.
         size = self._assignment.tile_size
         encoder.engine(size, size, self._assignment.expected_tiles)
