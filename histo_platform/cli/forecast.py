@@ -47,7 +47,9 @@ def print_forecast(study: Study, retry: str, confirmed: tuple[str, ...], style: 
         say("Nothing to do." if plan.slides else plan.waiting_for_slides)
         return
     basis = (
-        "at this study's last pace" if pace.is_measured else "a guess until a run has been timed"
+        "at this study's last pace"
+        if pace.tiles_per_second
+        else "a guess until a run has been timed"
     )
     say(f"About {rough_time(_START_UP_SECONDS + sum(row[4] for row in rows))} in all, {basis}.")
 

@@ -1,12 +1,12 @@
 """Rough sizes and times of work still to do, from what this study has done before."""
 
-import os
 import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from histo_platform.machine import cpu_count
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.workers.messages import Progress
@@ -22,14 +22,20 @@ _LEAST_TIMED_TILES = 100
 @dataclass(frozen=True)
 class Pace:
     bytes_per_tile: float
-    tiles_per_second: float
-    is_measured: bool
+    tiles_per_second: float | None
+    """None until a run has been timed."""
 
     def tiles_in(self, slides: Sequence[PlannedSlide]) -> int:
         return round(sum(slide.found.size for slide in slides if slide.found) / self.bytes_per_tile)
 
     def seconds_for(self, slides: Sequence[PlannedSlide]) -> float:
-        return self.tiles_in(slides) / self.tiles_per_second
+        return self.tiles_in(slides) / (self.tiles_per_second or _guessed_tiles_per_second())
+
+
+def _guessed_tiles_per_second() -> float:
+    if shutil.which("nvidia-smi"):
+        return _TILES_PER_GPU_SECOND
+    return _TILES_PER_CORE_SECOND * cpu_count()
 
 
 def read_pace(plan: Plan) -> Pace:
@@ -40,11 +46,7 @@ def read_pace(plan: Plan) -> Pace:
     ]
     size, n_tiles = sum(size for size, _ in done), sum(n for _, n in done)
     bytes_per_tile = size / n_tiles if size and n_tiles else _BYTES_PER_TILE
-    if timed := read_json(_pace_file(plan)):
-        return Pace(bytes_per_tile, timed, is_measured=True)
-    cpu_rate = _TILES_PER_CORE_SECOND * (os.cpu_count() or 1)
-    guess = _TILES_PER_GPU_SECOND if shutil.which("nvidia-smi") else cpu_rate
-    return Pace(bytes_per_tile, guess, is_measured=False)
+    return Pace(bytes_per_tile, read_json(_pace_file(plan)))
 
 
 class Stopwatch:
