@@ -1,9 +1,10 @@
 """What tiles are grouped by on slides and on the map, and the colour of each group."""
 
 import colorsys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from histo_platform.browsing.collection import Collection
+from histo_platform.errors import SettingsError
 from histo_platform.pipeline.review import Review
 
 ARTEFACT = "(artefact)"
@@ -80,3 +81,8 @@ def _nth_colour(n: int) -> str:
     hue, lightness = (n % 10**9 * step % 1 for step in (_GOLDEN_TURN, 2**0.5))
     rgb = colorsys.hls_to_rgb(hue, 0.28 + 0.42 * lightness, 0.7)
     return "#" + bytes(round(255 * part) for part in rgb).hex()
+
+
+def check_colouring(by: str, choices: Sequence[str]) -> None:
+    if by not in choices:
+        raise SettingsError(f"Tiles can be coloured by {', '.join(choices)}.")

@@ -85,15 +85,17 @@ def gallery(cluster: str, draw: int, out: Path | None, study: Study, style: str)
 
 @show.command()
 @click.argument("name", metavar="SLIDE")
-@click.option("--by", type=click.Choice(["cluster", "label", "annotation"]), default="cluster")
+@click.option("--by", default="cluster", help="cluster, label, annotation or classifier:NAME.")
 @out_option
 @study_option
 @format_option
 def slide(name: str, by: str, out: Path | None, study: Study, style: str) -> None:
-    """A slide's tiles by cluster, label or annotation."""
-    from histo_platform.browsing.overlays import make_overlay
+    """A slide's tiles by cluster, label, annotation or a classifier's prediction."""
+    from histo_platform.browsing.colouring import check_colouring
+    from histo_platform.browsing.overlays import make_overlay, overlays_of
 
     collection = _published(study)
+    check_colouring(by, overlays_of(collection))
     found = collection.find_slide(name)
     overlay = make_overlay(collection, collection.read_review(), found, by)
     rows = ((group, n, n / found.n_tiles) for group, n in overlay.counts().items())
@@ -105,17 +107,16 @@ def slide(name: str, by: str, out: Path | None, study: Study, style: str) -> Non
 
 
 @show.command("map")
-@click.option(
-    "--by", type=click.Choice(["cluster", "label", "annotation", "cohort"]), default="cluster"
-)
+@click.option("--by", default="cluster", help="cluster, label, annotation or cohort.")
 @out_option
 @study_option
 @format_option
 def tile_map(by: str, out: Path | None, study: Study, style: str) -> None:
     """A UMAP of a sample of tiles."""
-    from histo_platform.browsing.colouring import colours_of
-    from histo_platform.browsing.tile_map import make_map, map_file, read_map
+    from histo_platform.browsing.colouring import check_colouring, colours_of
+    from histo_platform.browsing.tile_map import MAP_COLOURINGS, make_map, map_file, read_map
 
+    check_colouring(by, MAP_COLOURINGS)
     collection = _published(study)
     if not map_file(collection).exists():
         say("Laying out the map, which may take a minute...")

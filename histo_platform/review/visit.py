@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.templating import Jinja2Templates
 
 from histo_platform.browsing.collection import Collection, EmbeddedFile, Tile
+from histo_platform.browsing.colouring import check_colouring
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.review import Review
 from histo_platform.review.desk import Desk
@@ -94,8 +95,7 @@ class Visit:
         return self.collection.summary.get("last_edit", -1) < len(self.review.history)
 
     def colouring(self, choices: Sequence[str]) -> str:
-        if self.asked.by not in choices:
-            raise SettingsError(f"Tiles can be coloured by {', '.join(choices)}.")
+        check_colouring(self.asked.by, choices)
         return self.asked.by
 
     def show(self, template: str, **context: Any) -> Response:

@@ -10,7 +10,7 @@ from histo_platform.encoders.encoder import Encoder
 from histo_platform.pipeline.classifying.predicting import score_slides
 from histo_platform.training.classifiers.saved import load_classifier
 from histo_platform_tests.review.conftest import serve  # noqa: F401
-from histo_platform_tests.studies import TILE_PX
+from histo_platform_tests.studies import TILE_PX, TILES_PER_SLIDE
 from histo_platform_tests.training.labelled_images import write_set
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -176,6 +176,17 @@ def test_the_review_app_draws_a_heat_map(annotated, serve):  # noqa: F811
         return np.subtract(*rgba[rgba[..., 3] > 0][:, [0, 2]].mean(axis=0))
 
     assert redness("p000.tiff") < 0 < redness("p004.tiff")
+
+
+def test_show_slide_draws_the_heat_map_and_lists_the_overlays_on_a_typo(annotated, tmp_path):
+    train(annotated, "knn", "a:annotations", "--name", "cancer")
+    annotated.cli("classifier", "predict")
+    show = "show", "slide", "p000", "--format", "json", "--by"
+    drawn = annotated.cli(*show, "classifier:cancer", "--out", tmp_path / "heat.png")
+    assert sum(row["n_tiles"] for row in json.loads(drawn.stdout)) == TILES_PER_SLIDE
+    assert (tmp_path / "heat.png").exists()
+    refused = annotated.cli(*show, "classifier:other")
+    assert refused.exit_code == 2 and "classifier:cancer" in refused.output
 
 
 def test_dagster_trains_from_run_config_and_its_sensor_asks_for_new_slides(annotated, monkeypatch):
