@@ -66,7 +66,7 @@ CORES = Table(
         Column("row", "VARCHAR", "Row in the layout sheet"),
         Column("column", "VARCHAR", "Column in the layout sheet"),
         Column("position", "VARCHAR", "The position as the overview picture labels it"),
-        Column("kind", "VARCHAR", "patient, control, or unlisted in the sheet"),
+        Column("kind", "VARCHAR", "patient, control, unlisted (in the sheet) or scrap"),
         PATIENT_ID,
         Column("x", "DOUBLE", "Centre, in level-0 pixels from the left"),
         Column("y", "DOUBLE", "Centre, in level-0 pixels from the top"),
