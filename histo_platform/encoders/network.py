@@ -1,6 +1,8 @@
 """The plain timm network in float32: what every faster form of it is checked against."""
 
+import argparse
 import copy
+import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,14 +19,17 @@ from histo_platform.errors import EncoderError
 # Where training scripts keep the network within a checkpoint, and what they put before its keys.
 WRAPPERS = ("teacher", "state_dict", "model")
 PREFIXES = ("module.", "_orig_mod.", "backbone.")
+PATCHES, POSITIONS = "patch_embed.proj.weight", "pos_embed"
 
 
 def load_network(name: str, weights: Path) -> Any:
     """The network without its classifier, on the CPU, with every tensor taken from `weights`."""
     network = _create(name)
     tensors = _read_checkpoint(weights)
+    _take_input_size(network, tensors)
     expected = network.state_dict()
-    if _mismatch(_without_head(tensors, network), expected):
+    # timm's conversion would also resample another model's patches until they fit.
+    if _mismatch(_without_head(tensors, network), expected) and _same_patches(tensors, expected):
         tensors = _in_timm_names(tensors, network)
     tensors = _without_head(tensors, network)
     if mismatch := _mismatch(tensors, expected):
@@ -82,7 +87,9 @@ def _read_checkpoint(path: Path) -> dict[str, torch.Tensor]:
         if path.suffix.lower() == ".safetensors":
             content: Any = safetensors.torch.load_file(path)
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            # timm's and DINO's training scripts save their options beside the tensors.
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                content = torch.load(path, map_location="cpu", weights_only=True)
         for wrapper in WRAPPERS:
             if isinstance(content.get(wrapper), Mapping):
                 content = content[wrapper]
@@ -96,6 +103,23 @@ def _read_checkpoint(path: Path) -> dict[str, torch.Tensor]:
     for prefix in PREFIXES:
         tensors = {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
     return tensors
+
+
+def _take_input_size(network: Any, tensors: Mapping[str, torch.Tensor]) -> None:
+    """A position table for another size would be blurred by resampling it there and back."""
+    saved, own = tensors.get(POSITIONS), network.state_dict().get(POSITIONS)
+    if saved is None or own is None or saved.ndim != 3 or not hasattr(network, "set_input_size"):
+        return
+    # The root passes over the few class tokens beside the square of patches.
+    if (side := math.isqrt(saved.shape[1])) != math.isqrt(own.shape[1]):
+        network.set_input_size(img_size=tuple(side * px for px in network.patch_embed.patch_size))
+
+
+def _same_patches(
+    tensors: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]
+) -> bool:
+    in_both = PATCHES in tensors and PATCHES in expected
+    return not in_both or tensors[PATCHES].numel() == expected[PATCHES].numel()
 
 
 def _in_timm_names(tensors: dict[str, torch.Tensor], network: Any) -> dict[str, torch.Tensor]:

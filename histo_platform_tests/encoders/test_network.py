@@ -1,3 +1,4 @@
+import argparse
 import hashlib
 import os
 
@@ -9,7 +10,7 @@ import torch
 
 from histo_platform.encoders import load_encoder
 from histo_platform.encoders.catalog import BUILT_IN
-from histo_platform.encoders.network import load_network
+from histo_platform.encoders.network import fit_to_tiles, load_network
 from histo_platform.errors import EncoderError
 from histo_platform_tests.encoders.conftest import SMALL_XCIT, tiles_of
 from histo_platform_tests.tiny_encoder import NAME
@@ -40,6 +41,7 @@ def test_a_built_in_encoder_takes_every_tensor_from_the_file(weights_of):
     "saved_as",
     [
         lambda tensors: {"state_dict": tensors, "epoch": 3},
+        lambda tensors: {"state_dict": tensors, "args": argparse.Namespace(lr=0.1)},
         lambda tensors: {"teacher": {f"module.backbone.{k}": v for k, v in tensors.items()}},
         lambda tensors: {**tensors, "head.weight": torch.zeros(9, 64), "head.bias": torch.zeros(9)},
     ],
@@ -87,6 +89,20 @@ def test_keys_are_strict(spoil, message, weights_of, tmp_path):
 def test_another_architectures_file_is_refused(weights_of):
     with pytest.raises(EncoderError, match="does not hold weights for prostate-s"):
         load_encoder("prostate-s", weights_of())
+
+
+def test_weights_for_patches_of_another_size_are_refused(tmp_path):
+    torch.save(timm.create_model(NAME, patch_size=8).state_dict(), tmp_path / "p8.pth")
+    with pytest.raises(EncoderError, match="of another shape"):
+        load_network(NAME, tmp_path / "p8.pth")
+
+
+@pytest.mark.parametrize("name", [NAME, "dino-vit-s"])
+def test_weights_trained_at_the_tiles_size_keep_their_positions_exactly(name, tmp_path):
+    architecture = BUILT_IN[name].architecture if name in BUILT_IN else name
+    tensors = timm.create_model(architecture, img_size=256).state_dict()
+    torch.save(tensors, tmp_path / "256.pth")
+    assert same_tensors(fit_to_tiles(load_network(name, tmp_path / "256.pth"), 256, 256), tensors)
 
 
 def test_code_in_a_checkpoint_is_not_run(tmp_path):
