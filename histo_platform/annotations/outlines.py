@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
+from histo_platform.wording import printable
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -37,5 +39,5 @@ def polygon(*rings: object) -> shapely.Geometry:
 
 
 def tidy(label: object) -> str | None:
-    printable = "".join(c if c.isprintable() else " " for c in str("" if label is None else label))
-    return " ".join(unicodedata.normalize("NFC", printable).split()) or None
+    text = printable(str("" if label is None else label))
+    return " ".join(unicodedata.normalize("NFC", text).split()) or None

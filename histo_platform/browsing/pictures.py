@@ -9,11 +9,11 @@ import numpy as np
 import simplejpeg
 
 from histo_platform.browsing.collection import EmbeddedFile, Tile
-from histo_platform.clinical.matching import some
 from histo_platform.errors import SlideError
 from histo_platform.slides.levels import Box
 from histo_platform.slides.opening import open_slide
 from histo_platform.slides.slide import Slide
+from histo_platform.wording import some_of
 
 TILE_PX = 256
 """The most that a tile is shown at."""
@@ -73,7 +73,7 @@ def origin(slide: EmbeddedFile) -> tuple[int, int]:
 
 def replaced_notice(slides: list[EmbeddedFile]) -> str:
     return (
-        f"Changed since being embedded: {some(slide.file for slide in slides)}. Such a file's "
+        f"Changed since being embedded: {some_of(slide.file for slide in slides)}. Such a file's "
         "pixels may not be those of its tiles, and are shown again after the next run."
     )
 

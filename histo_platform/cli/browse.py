@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from histo_platform.cli.options import format_option, say, study_option
-from histo_platform.cli.rows import print_rows, printable
+from histo_platform.cli.rows import print_rows
+from histo_platform.wording import printable
 
 if TYPE_CHECKING:
     from histo_platform.browsing.collection import Collection, Tile

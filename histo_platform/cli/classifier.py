@@ -16,6 +16,7 @@ from histo_platform.cli.options import (
     say_waiting,
     study_option,
 )
+from histo_platform.wording import counted
 
 if TYPE_CHECKING:
     from histo_platform.store.study import Study
@@ -152,7 +153,7 @@ def predict(
         rows.append((name, len(own) - failed, sum(one.n_tiles for one in own), failed))
     print_rows(("classifier", "slides_scored", "tiles_scored", "failed"), rows, style)
     if waiting := sum(len(cohort.pending) for cohort in plan.cohorts):
-        say(f"{waiting:,} slides are not tiled yet. `histo run` tiles and scores them.")
+        say(f"Not tiled yet: {counted(waiting, 'slide')}. `histo run` tiles and scores them.")
     sys.exit(int(any(one.failure for one in scored)))
 
 
@@ -186,9 +187,9 @@ def _conduct(method: str, study: Study | None, out: Path | None, style: str, **g
     from pydantic import ValidationError
 
     from histo_platform.cli.meter import Meter
-    from histo_platform.cli.rows import printable
     from histo_platform.cli.updating import republish
     from histo_platform.settings.experiment import Experiment
+    from histo_platform.wording import printable
 
     stated = {key: value for key, value in given.items() if value not in (None, (), [])}
     try:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from histo_platform.cli.options import format_option, say, say_waiting, study_option
-from histo_platform.cli.rows import print_rows, printable
+from histo_platform.cli.rows import print_rows
 from histo_platform.errors import storage_error
+from histo_platform.wording import printable
 
 if TYPE_CHECKING:
     from histo_platform.exchange.layouts import Layout

@@ -10,9 +10,9 @@ from histo_platform.pipeline.pace import read_pace
 from histo_platform.pipeline.plan import CohortPlan, Plan, make_plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.recipe import result_id
-from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.store.places import result_folder
 from histo_platform.store.study import Study
+from histo_platform.wording import some_of
 
 _COLUMNS = ("cohort", "action", "why", "slides", "seconds", "files")
 _START_UP_SECONDS = 10

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from histo_platform.cli.progress import LINE_EVERY_SECONDS, rough_time
-from histo_platform.cli.rows import printable
+from histo_platform.wording import printable
 
 
 class Meter:

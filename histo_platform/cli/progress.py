@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from histo_platform.cli.rows import printable
 from histo_platform.pipeline.ingest import Ingested
 from histo_platform.pipeline.pace import Stopwatch, read_pace
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.workers.messages import Progress
+from histo_platform.wording import counted, printable
 
 LINE_EVERY_SECONDS = 15
 
@@ -47,7 +47,7 @@ class SlideProgress(logging.Handler):
         self._task = self._bar.add_task("Loading the encoder", total=None)
 
     def __enter__(self) -> Self:
-        self._print(f"{self._n_slides:,} slides to process.")
+        self._print(f"{counted(self._n_slides, 'slide')} to process.")
         logging.getLogger("histo_platform").addHandler(self)
         self._bar.start()
         return self

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from histo_platform.sheets import inert
+from histo_platform.wording import printable
 
 MOST_TABLE_ROWS = 1000
 _LIST_ITEMS_SHOWN = 4
@@ -30,11 +31,6 @@ def print_rows(columns: Sequence[str], rows: Iterable[Sequence[Any]], style: str
         sys.stdout.write("]\n")
     else:
         _print_table(columns, list(itertools.islice(rows, MOST_TABLE_ROWS + 1)))
-
-
-def printable(text: str) -> str:
-    """File names and cells may hold escape codes, which a terminal would obey."""
-    return "".join(c if c.isprintable() else " " for c in text)
 
 
 def _csv_cell(value: Any) -> Any:

@@ -76,9 +76,9 @@ def serve(study: Study, port: int, review_port: int | None, host: str, review_on
 
 def _follow(study: Study, dagster: subprocess.Popen[bytes], port: int) -> int:
     """Tells of each run until Dagster stops, and returns its exit status."""
-    from histo_platform.cli.rows import printable
     from histo_platform.defs.instance import dagster_home, open_home
     from histo_platform.defs.run_news import RunNews, arrivals_line
+    from histo_platform.wording import printable
 
     say(f"  Its log     {_log_file(study)}")
     say(arrivals_line(study.settings.arrivals, datetime.now(UTC)))

@@ -4,9 +4,10 @@ from typing import Any
 
 import click
 
-from histo_platform.cli.rows import print_rows, printable
+from histo_platform.cli.rows import print_rows
 from histo_platform.pipeline.classifying.applied import current_scorings, unscored
 from histo_platform.pipeline.plan import CohortPlan, Plan
+from histo_platform.wording import counted, printable
 
 _STATUSES = ("ok", "empty", "failed", "duplicate")
 _FAILURES_SHOWN = 10
@@ -73,7 +74,7 @@ def _cohort_lines(plan: Plan, cohort: CohortPlan) -> list[str]:
 def _classifier_lines(plan: Plan) -> list[str]:
     lines = [f"Error: {fault}" for fault in current_scorings(plan.study, plan.space)[1]]
     return lines + [
-        f"{scoring.name} has yet to score {len(slides):,} slides, such as {slides[0].file}."
+        f"{scoring.name} has yet to score {counted(len(slides), 'slide')}, such as {slides[0].file}."
         for scoring, slides in unscored(plan)
     ]
 

@@ -8,10 +8,10 @@ from typing import Literal
 
 from histo_platform.clinical.columns import UNITS, Cell, ClinicalColumns, per_patient, value_key
 from histo_platform.clinical.dates import read_dates
-from histo_platform.clinical.matching import some
 from histo_platform.errors import SheetError
 from histo_platform.settings.clinical import ClinicalSettings
 from histo_platform.sheets import decimal_mark, has_thousands, parse_number
+from histo_platform.wording import some_of
 
 Ending = Literal["event", "censored", "competing"]
 Years = dict[str, float]
@@ -98,7 +98,7 @@ def _refuse_time_past_the_event(
             quoted = json.dumps(heading, ensure_ascii=False)
             raise SheetError(
                 f"{cells[0].file}: column '{heading}' is filled in only for patients with the "
-                f"event, and comes before the end of follow-up for {some(sorted(early))}. If it "
+                f"event, and comes before the end of follow-up for {some_of(sorted(early))}. If it "
                 f"says when the event came, set `{timing} = {quoted}` in the "
                 f'cohort\'s clinical settings; if not, set `{timing} = ""`.'
             )
@@ -122,14 +122,14 @@ def _require_the_censored(
     if len(untimed) >= more_than_a_few:
         raise SheetError(
             f"{columns.file_names}: no patient without the event has a follow-up time "
-            f"({some(untimed)}), so only those with it would be analysed. Fill in each one's "
+            f"({some_of(untimed)}), so only those with it would be analysed. Fill in each one's "
             "last contact, in the same column; or, if that has a column of its own, give it as "
             f"the follow-up and this one as `{timing}` in the cohort's clinical settings."
         )
     if len(unstated := sorted(years.keys() - endings.keys())) >= more_than_a_few:
         raise SheetError(
             f"{columns.file_names}: column '{columns.heading('event')}' never says that there was "
-            f"no event, and is missing for {some(unstated)}, so only those with the event would "
+            f"no event, and is missing for {some_of(unstated)}, so only those with the event would "
             'be analysed. If an empty cell means no event, set `censored_values = [""]` in the '
             "cohort's clinical settings; if it means unknown, delete those rows."
         )

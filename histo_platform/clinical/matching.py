@@ -1,25 +1,16 @@
 """Patients who are in the clinical table or among the slides, but not both."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-
-def some(names: Iterable[str], shown: int = 5) -> str:
-    """The first few, and how many more there are."""
-    names = list(names)
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + more
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+from histo_platform.wording import counted, some_of
 
 
 def unmatched_notes(clinical: Collection[str], with_slides: Collection[str]) -> list[str]:
     only_clinical = sorted(set(clinical) - set(with_slides))
     only_slides = sorted(set(with_slides) - set(clinical))
     notes = [
-        f"{counted(len(ids), 'patient')} {where}: {some(ids)}."
+        f"{counted(len(ids), 'patient')} {where}: {some_of(ids)}."
         for ids, where in (
             (only_clinical, "in the clinical table without a slide"),
             (only_slides, "with slides but no clinical row"),
@@ -34,7 +25,7 @@ def unmatched_notes(clinical: Collection[str], with_slides: Collection[str]) -> 
     ]
     if alike:
         notes.append(
-            f"Some IDs differ only by case, leading zeros or punctuation: {some(alike, 3)}. IDs "
+            f"Some IDs differ only by case, leading zeros or punctuation: {some_of(alike, 3)}. IDs "
             "are text, and were not matched. Spell them alike; Excel drops leading zeros unless "
             "the column is formatted as text."
         )

@@ -10,10 +10,10 @@ from histo_platform.clinical.columns import UNITS, ClinicalColumns
 from histo_platform.clinical.covariates import FINDINGS, Covariates, Problem
 from histo_platform.clinical.files import clinical_files
 from histo_platform.clinical.follow_up import HOW_TO_MAP, read_follow_up
-from histo_platform.clinical.matching import counted, some
 from histo_platform.errors import SheetError
 from histo_platform.settings.clinical import ClinicalSettings
 from histo_platform.sheets import name_key
+from histo_platform.wording import counted, some_of
 
 Variable = Mapping[str, float | str]
 """A value by patient ID; a patient without one is absent."""
@@ -57,7 +57,7 @@ def read_clinical(cohort_folder: Path, settings: ClinicalSettings) -> Clinical:
         notes.append(f"No follow-up was found in {columns.file_names}. {HOW_TO_MAP}")
     if skipped := columns.rows_without_patient():
         notes.append(
-            f"Skipped {counted(len(skipped), 'row')} without a patient ID: {some(skipped)}."
+            f"Skipped {counted(len(skipped), 'row')} without a patient ID: {some_of(skipped)}."
         )
     problems = list(dict.fromkeys(covariates.problems))
     notes += _problem_notes(problems)
@@ -96,7 +96,7 @@ def _add_scores(variables: dict[str, dict[str, float]]) -> list[str]:
     variables["mskcc_s"] = {p: score for p, score in scores.items() if score is not None}
     if refused := sorted(patient for patient, score in scores.items() if score is None):
         return [
-            f"No MSKCC-S for {some(refused)}: above a PSA of {nomograms.MSKCC_MAX_PSA} ng/mL "
+            f"No MSKCC-S for {some_of(refused)}: above a PSA of {nomograms.MSKCC_MAX_PSA} ng/mL "
             "the nomogram reverses, and would score a higher PSA as better."
         ]
     return []
@@ -127,7 +127,7 @@ def _problem_notes(problems: list[Problem]) -> list[str]:
         grouped[problem.cell.file, problem.cell.column, problem.cause].append(problem.cell)
     return [
         f"{file}, column '{column}': {counted(len(cells), 'value')} {cause}. See "
-        + some(f"'{cell.text[:40]}' (row {cell.row}, {cell.patient_id})" for cell in cells)
+        + some_of(f"'{cell.text[:40]}' (row {cell.row}, {cell.patient_id})" for cell in cells)
         + ". Correct the table, or give a reading under `values` in the cohort's clinical settings."
         for (file, column, cause), cells in grouped.items()
     ]

@@ -20,12 +20,12 @@ from histo_platform.pipeline.pixels import open_planned
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
 from histo_platform.pipeline.recipe import result_id
-from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.store.files import digest
 from histo_platform.store.places import result_folder
 from histo_platform.store.records import SlideRecord, commit_record, read_records, remove_record
 from histo_platform.store.results import write_result
 from histo_platform.store.study import Study, open_study
+from histo_platform.wording import some_of
 
 _THUMBNAIL_PX = 512
 

@@ -23,6 +23,7 @@ from histo_platform.store.cohort_tables import Stored
 from histo_platform.store.models import ClusterModel, read_state
 from histo_platform.store.records import remove_record
 from histo_platform.store.study import Study
+from histo_platform.wording import unexpected
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ def _attempt(cohort: CohortState, step: str, run: Callable[[], Stored | None]) -
         raise
     except Exception as error:
         logger.exception("%s failed for %s", step, cohort.name)
-        cohort.faults[step] = f"Unexpected {type(error).__name__}: {error}. Please report this."
+        cohort.faults[step] = unexpected(error)
     else:
         if stored:
             cohort.steps[step] = stored

@@ -12,11 +12,11 @@ from histo_platform.pipeline.cohort_state import CohortState
 from histo_platform.pipeline.imported import slide_frame
 from histo_platform.pipeline.purity import VERSION, purity_tables
 from histo_platform.pipeline.roster import Entry, usable
-from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.store.cohort_tables import Computed, Stored, stored_or_computed
 from histo_platform.store.places import result_folder
 from histo_platform.store.results import read_tiles
 from histo_platform.store.study import Study
+from histo_platform.wording import some_of
 
 _FAULTS_SHOWN = 10
 _FILES: dict[str, Any] = {

@@ -15,6 +15,7 @@ from histo_platform.store.models import (
     write_state,
 )
 from histo_platform.store.records import SlideResult
+from histo_platform.wording import counted
 
 # Raise when the same embeddings would give other centroids.
 STEP_VERSION = 1
@@ -165,7 +166,7 @@ def _obstacle(plan: Plan, cohorts: list[str], n_tiles: int) -> str | None:
     if not plan.slides:
         return plan.waiting_for_slides
     if pending := sum(cohort.awaited for cohort in plan.cohorts if cohort.name in cohorts):
-        return f"Waiting for {pending:,} slides to be embedded before clusters are fitted."
+        return f"Waiting for {counted(pending, 'slide')} to be embedded before clusters are fitted."
     if n_tiles < k:
         return (
             f"Waiting for more tiles: {k} clusters need at least {k}, and {', '.join(cohorts)} "

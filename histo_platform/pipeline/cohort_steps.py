@@ -16,10 +16,10 @@ from histo_platform.pipeline.cohort_state import CohortState
 from histo_platform.pipeline.plan import ANALYSIS_VERSION
 from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import usable
-from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.store.cohort_tables import Computed, Stored, find_stored, stored_or_computed
 from histo_platform.store.models import ClusterModel
 from histo_platform.store.study import Study
+from histo_platform.wording import some_of
 
 _VERSION = (ANALYSIS_VERSION, outcomes.VERSION)
 REPORT_FOLDER = "report"

@@ -17,6 +17,7 @@ from histo_platform.pipeline.pace import read_pace
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.pipeline.study_encoder import load_study_encoder
 from histo_platform.store.study import Study
+from histo_platform.wording import counted
 
 _SPARE_BYTES = 1e9
 _BYTES_PER_TILE = 1100
@@ -98,4 +99,5 @@ def _cohort_folders(plan: Plan) -> Iterator[Finding]:
         elif locked := [file for file in files if not os.access(folder / file, os.R_OK)]:
             yield Finding(check, "problem", f"{len(locked)} slides cannot be read: {locked[0]}")
         else:
-            yield Finding(check, "ok" if files else "warning", f"{len(files):,} slides in {folder}")
+            detail = f"{counted(len(files), 'slide')} in {folder}"
+            yield Finding(check, "ok" if files else "warning", detail)

@@ -4,12 +4,12 @@ import unicodedata
 from datetime import UTC, datetime
 from typing import Any
 
-from histo_platform.clinical.matching import counted
 from histo_platform.errors import LabelConflict, SettingsError
 from histo_platform.pipeline.review import UNLABELLED, ClusterNode, Review, play
 from histo_platform.store.label_log import Action, Edit, append_edit, editing, read_edits
 from histo_platform.store.models import read_model, read_state
 from histo_platform.store.study import Study
+from histo_platform.wording import counted
 
 LONGEST_TEXT = 100
 

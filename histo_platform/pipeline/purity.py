@@ -10,7 +10,6 @@ import polars as pl
 from histo_platform.annotations.purity import cluster_purity, groupings, pure_shares
 from histo_platform.clustering.kmeans import assign, fit_centroids
 from histo_platform.pipeline.fit_sample import draw_sample
-from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.settings.annotations import BY_LABEL, AnnotationSettings, label_key
 from histo_platform.store.assignments import read_assignment
 from histo_platform.store.cohort_tables import Computed, Stored, stored_or_computed
@@ -18,6 +17,7 @@ from histo_platform.store.places import assignment_place, result_folder
 from histo_platform.store.records import SlideResult
 from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings
 from histo_platform.store.study import Study
+from histo_platform.wording import some_of
 
 # Raise when the same files and settings would give other labels or purities.
 VERSION = 2

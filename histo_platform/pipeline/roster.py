@@ -10,9 +10,9 @@ from typing import Literal
 from histo_platform.errors import SheetError
 from histo_platform.pipeline.plan import CohortPlan
 from histo_platform.pipeline.planned_slide import PlannedSlide
-from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.store.records import SlideResult
 from histo_platform.store.study import Study
+from histo_platform.wording import some_of
 
 Status = Literal["ok", "empty", "failed", "duplicate"]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from histo_platform.errors import SheetError
 from histo_platform.sheets import SHEET_SUFFIXES, decimal_mark, is_missing, parse_number, read_sheet
+from histo_platform.wording import some_of
 
 _NAMES = {f"slides{suffix}" for suffix in SHEET_SUFFIXES}
 
@@ -66,11 +67,6 @@ def read_slide_sheet(cohort_folder: Path, files: Sequence[str]) -> SlideSheet:
         unnamed = [file for file in files if not by_file.get(file, Stated()).patient_id]
         notes += [f"{name} gives no patient for: {some_of(unnamed)}."] if unnamed else []
     return SlideSheet(by_file, notes)
-
-
-def some_of(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 def _scale(cell: str, decimal: str | None, where: str) -> float | None:

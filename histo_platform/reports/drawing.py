@@ -11,6 +11,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from histo_platform.wording import printable
+
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, SKY, AMBER = "#0072b2", "#d55e00", "#009e73", "#56b4e9", "#e69f00"
 GREY, INK = "#8a8f98", "#30343b"
@@ -86,8 +88,7 @@ def say_undefined(axes: Axes, why: str) -> None:
 
 
 def shortened(text: str, length: int = 24) -> str:
-    printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    return printable if len(text) <= length else printable[: length - 1] + "…"
+    return printable(text if len(text) <= length else text[: length - 1] + "…")
 
 
 def save(figure: Figure, synthetic: bool) -> Picture:

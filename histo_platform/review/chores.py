@@ -17,6 +17,7 @@ from threading import Condition, Thread
 
 from histo_platform.errors import HistoError
 from histo_platform.store.study import Study, open_study
+from histo_platform.wording import unexpected
 
 _NICENESS = 5
 
@@ -137,7 +138,7 @@ def _work(name: str, root: Path) -> None:
             tell("failed", str(error))
         except Exception as error:
             traceback.print_exc()
-            tell("failed", f"Unexpected {type(error).__name__}: {error}. Please report this.")
+            tell("failed", unexpected(error))
         else:
             tell("done")
 

@@ -18,6 +18,7 @@ from histo_platform.browsing.colouring import check_colouring
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.review import Review
 from histo_platform.review.desk import Desk
+from histo_platform.wording import counted
 
 _LARGEST_BODY_BYTES = 10_000
 
@@ -32,7 +33,7 @@ _environment = jinja2.Environment(
 )
 _environment.globals |= {"tile_address": tile_address}
 _environment.filters |= {
-    "counted": lambda count, noun: f"{count:,} {noun}{'s' * (count != 1)}",
+    "counted": counted,
     "percent": lambda share: "<1%" if 0 < share < 0.01 else f"{int(100 * share + 1e-9)}%",
 }
 templates = Jinja2Templates(env=_environment)

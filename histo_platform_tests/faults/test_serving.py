@@ -7,6 +7,7 @@ import duckdb
 from histo_platform.defs.abandoned import UNDER_WAY
 from histo_platform.defs.launch import open_instance
 from histo_platform.store.records import read_records
+from histo_platform.wording import counted
 from histo_platform_tests.agreement import all_tables
 from histo_platform_tests.processes import are_gone, family, histo, kill_all, serving, wait_for
 
@@ -48,7 +49,8 @@ def test_after_a_kill_in_mid_run_the_daemon_and_two_more_runs_share_the_work(fre
         outputs = one.communicate()[0] + other.communicate()[0]
         assert (one.returncode, other.returncode) == (1, 1) and "Traceback" not in outputs
         assert outputs.count("to process") <= 1
-        assert "to process" not in outputs or f"{25 - committed} slides to process" in outputs
+        left = counted(25 - committed, "slide")
+        assert "to process" not in outputs or f"{left} to process" in outputs
         with open_instance(study.plan()) as instance:
             wait_for(lambda: not [r for r in instance.get_runs() if r.status in UNDER_WAY], "runs")
     assert all_tables(study) == undisturbed

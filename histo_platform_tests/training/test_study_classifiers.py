@@ -65,7 +65,7 @@ def test_knn_on_a_cohort_uses_stored_embeddings_from_training_to_new_slides(anno
 
     annotated.add_slide("new.tiff", 9)
     annotated.update()
-    assert "cancer has yet to score 1 slides" in annotated.cli("status").output
+    assert "cancer has yet to score 1 slide," in annotated.cli("status").output
     assert [one.file for one in score_slides(annotated.plan())] == ["a/new.tiff"]
     assert annotated.cli("run").exit_code == 0
     assert annotated.one("SELECT count(*) FROM tile_predictions") == annotated.one(
