@@ -32,7 +32,7 @@ from histo_platform.encoders.catalog import BUILT_IN
 from histo_platform.encoders.devices import choose_device
 from histo_platform.encoders.encoder import Encoder
 from histo_platform.encoders.probe import cosines
-from histo_platform.encoders.weights import cache_home
+from histo_platform.machine import cache_folder
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.store.results import write_result
 from histo_platform_tests.slides.vendor_files import write_mirax
@@ -189,7 +189,7 @@ def main() -> None:
     add("--tiles", type=int, default=400 if on_cpu else 90_000, help="for each row of the stream")
     add("--baseline-tiles", type=int, default=96 if on_cpu else 20_000)
     add("--run-tiles", type=int, default=5600, help="area of tissue for the whole commands")
-    add("--peers", type=Path, default=cache_home() / "histo-platform/peers", help="their installs")
+    add("--peers", type=Path, default=cache_folder() / "peers", help="their installs")
     add("--results", type=Path, default=RESULTS)
     options = parser.parse_args()
     tables: dict[str, list[dict[str, Any]]] = {}

@@ -1,6 +1,8 @@
 """What this machine offers."""
 
+import os
 from functools import cache
+from pathlib import Path
 
 
 @cache
@@ -9,3 +11,12 @@ def cpu_count() -> int:
     import joblib
 
     return joblib.cpu_count()
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+
+
+def cache_folder() -> Path:
+    """For what studies share and what can be made again."""
+    return cache_home() / "histo-platform"

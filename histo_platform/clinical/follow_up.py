@@ -9,7 +9,7 @@ from typing import Literal
 from histo_platform.clinical.columns import UNITS, Cell, ClinicalColumns, per_patient, value_key
 from histo_platform.clinical.dates import read_dates
 from histo_platform.errors import SheetError
-from histo_platform.settings.clinical import ClinicalSettings
+from histo_platform.settings.clinical import TIME_KEYS, ClinicalSettings
 from histo_platform.sheets import decimal_mark, has_thousands, parse_number
 from histo_platform.wording import some_of
 
@@ -137,12 +137,12 @@ def _require_the_censored(
 
 def _time_source(columns: ClinicalColumns) -> str | None:
     settings = columns.settings
-    names = ["time", "time_years", "time_months", "time_days", "end_date"]
+    names = [*TIME_KEYS, "end_date"]
     if settings.start_date:
         return "end_date"
     if mapped := [name for name in names if columns.mapped(name)]:
         return mapped[0]
-    found = [name for name in names[1:4] if columns.heading(name)]
+    found = [name for name in TIME_KEYS[1:] if columns.heading(name)]
     if len(found) > 1:
         raise SheetError(
             f"{columns.file_names} has follow-up both as {' and as '.join(found)}. Choose one "

@@ -11,7 +11,7 @@ from histo_platform.clinical.covariates import FINDINGS, Covariates, Problem
 from histo_platform.clinical.files import clinical_files
 from histo_platform.clinical.follow_up import HOW_TO_MAP, read_follow_up
 from histo_platform.errors import SheetError
-from histo_platform.settings.clinical import ClinicalSettings
+from histo_platform.settings.clinical import TIME_KEYS, ClinicalSettings
 from histo_platform.sheets import name_key
 from histo_platform.wording import counted, some_of
 
@@ -106,8 +106,7 @@ def _baseline_column(
     column: str, baseline: str, variables: dict[str, dict[str, float]], covariates: Covariates
 ) -> Variable:
     columns = covariates.columns
-    times = ("time", "time_years", "time_months", "time_days", "end_date")
-    outcome = (*times, "event", "event_date", "event_time")
+    outcome = (*TIME_KEYS, "end_date", "event", "event_date", "event_time")
     forbidden = {name_key(columns.mapped(name) or name) for name in outcome}
     forbidden |= set(map(name_key, ("time_years", "event", "competing_event")))
     if name_key(columns.mapped(column) or column) in forbidden:

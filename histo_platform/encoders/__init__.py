@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Literal
 
+from histo_platform.machine import cache_folder
+
 if TYPE_CHECKING:
     from pathlib import Path
 
@@ -33,10 +35,8 @@ def load_encoder(
     Raises:
         EncoderError: The model or its weights cannot be had, or do not fit each other.
     """
-    from histo_platform.encoders.weights import cache_home
-
     # Torch's own choice is a temporary folder, which would mean compiling after every restart.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_home() / "histo-platform/compiled"))
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
     from histo_platform.encoders.encoder import Encoder
 
     return Encoder(name, weights, normalize, device, precision)

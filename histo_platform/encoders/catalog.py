@@ -70,6 +70,10 @@ def default_normalize(name: str) -> Literal["slide", "model"]:
     return BUILT_IN[name].normalize if name in BUILT_IN else "model"
 
 
+def built_in_dim(name: str) -> int | None:
+    return BUILT_IN[name].dim if name in BUILT_IN else None
+
+
 def other_encoders(name: str) -> str:
     """The alternatives to `name`, worded for the end of an error message."""
     others = ", ".join(other for other in BUILT_IN if other != name)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from histo_platform.encoders.catalog import BUILT_IN, HUB_PREFIX, other_encoders
 from histo_platform.errors import EncoderError
+from histo_platform.machine import cache_home
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +58,6 @@ def unavailable(name: str, cause: str) -> EncoderError:
 
 def unknown_encoder(name: str) -> EncoderError:
     return EncoderError(f"There is no encoder named {name!r}. Use {other_encoders(name)}.")
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
 
 
 def hub_file(address: str, filenames: tuple[str, ...], download: bool = True) -> Path:

@@ -14,11 +14,9 @@ from histo_platform.exchange.layouts import Header
 from histo_platform.pipeline.imported import import_recipe
 from histo_platform.pipeline.plan import Plan
 from histo_platform.settings.study import Settings
+from histo_platform.slides.scale import is_same_scale
 from histo_platform.store.files import write_bytes
 from histo_platform.store.study import SETTINGS_FILE, Study
-
-SCALE_SLACK = 1.15
-"""Scanners' 20x ranges from 0.44 to 0.55 microns per pixel, and other tools take it as it comes."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +131,7 @@ def check_tiles(settings: Settings, header: Header) -> None:
     else:
         return
     own = tiles.size * tiles.mpp
-    if not own / SCALE_SLACK <= microns <= own * SCALE_SLACK:
+    if not is_same_scale(microns, own):
         raise HistoError(
             f"The imported tiles are {microns:.0f} microns wide, the study's {own:.0f}. {remedy}"
         )

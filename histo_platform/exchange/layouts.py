@@ -15,9 +15,8 @@ import pyarrow.parquet as pq
 from histo_platform.errors import HistoError
 from histo_platform.slides.formats import is_hidden
 from histo_platform.slides.limits import MAX_SIDE_PX
+from histo_platform.slides.scale import MPP_AT_1X
 
-MPP_AT_1X = 10
-"""By convention, 20x is 0.5 microns per pixel."""
 MAX_DIM = 16_384
 MAX_VALUES = 2 * 10**9
 _ROWS_AT_ONCE = 8192

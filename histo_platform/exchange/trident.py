@@ -6,9 +6,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from histo_platform.exchange.layouts import MPP_AT_1X
 from histo_platform.exchange.outcome import Outcome
 from histo_platform.exchange.published import Published, PublishedSlide, check_destination
+from histo_platform.slides.scale import MPP_AT_1X
 from histo_platform.store.files import unfinished_beside
 from histo_platform.store.results import read_embeddings, read_tiles
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.encoders.catalog import built_in_dim
 from histo_platform.errors import SettingsError, storage_error
 from histo_platform.settings.template import commented_settings
 from histo_platform.store.catalog import Contents
@@ -22,12 +22,12 @@ def create_study(folder: Path, chosen: Mapping[str, Mapping[str, Any]]) -> Study
         study = open_study(folder)
         with study.writing():
             if not study.catalog.exists():
-                built_in = BUILT_IN.get(study.settings.encoder.name)
                 nothing_yet: dict[str, Any] = {
                     "shared_id": None,
                     "waiting_for": None,
                     "warning": None,
                     "cohorts": {},
                 }
-                publish(study, Contents(built_in.dim if built_in else None), nothing_yet, [])
+                dim = built_in_dim(study.settings.encoder.name)
+                publish(study, Contents(dim), nothing_yet, [])
     return study

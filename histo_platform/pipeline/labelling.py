@@ -16,7 +16,7 @@ LONGEST_TEXT = 100
 
 def read_review(study: Study) -> Review:
     model = read_model(study, read_state(study).in_use)
-    return play(model, read_edits(study), study.settings.survival.features == "labels")
+    return play(model, read_edits(study), study.settings.survival.by_label)
 
 
 def label_cluster(

@@ -88,7 +88,7 @@ class Plan:
 
     @cached_property
     def review(self) -> Review:
-        by_label = self.study.settings.survival.features == "labels"
+        by_label = self.study.settings.survival.by_label
         return play(read_model(self.study, self.models.in_use), self.edits, by_label)
 
     @property

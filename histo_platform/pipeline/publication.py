@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any
 
-from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.encoders.catalog import built_in_dim
 from histo_platform.pipeline.classifying.rows import classifier_rows, prediction_places
 from histo_platform.pipeline.cluster_checks import clusters_follow_origin, far_from_centroids
 from histo_platform.pipeline.cluster_model import ModelUpdate
@@ -76,8 +76,7 @@ def publish_study(
         "classifier_scores": read_scores(study),
         **pretraining_rows(study),
     }
-    built_in = BUILT_IN.get(study.settings.encoder.name)
-    dim = results[0].dim if results else built_in.dim if built_in else None
+    dim = results[0].dim if results else built_in_dim(study.settings.encoder.name)
     summary = {
         "shared_id": plan.shared_id,
         "training_id": training_id,

@@ -24,7 +24,7 @@ _SLIDES_SEARCHED = 24
 
 def typical_tiles(study: Study, cohort: CohortState, review: Review, feature: str) -> list[bytes]:
     """JPEGs of the tiles nearest their centroid, from as many slides as can give one."""
-    features = review.features(study.settings.survival.features == "labels")
+    features = review.features(study.settings.survival.by_label)
     leaves = [leaf for leaf, counts_towards in features.items() if counts_towards == feature]
 
     def tiles_in_it(entry: Entry) -> int:

@@ -51,7 +51,7 @@ def methods_paragraph(methods: Methods, tables: Tables, exploratory: bool) -> st
         )
         groups = methods.annotations.groups.items()
         sentences += [f"The group {name} is {', '.join(labels)}." for name, labels in groups]
-    if methods.survival.features == "labels":
+    if methods.survival.by_label:
         sentences.append("Clusters were labelled, and their fractions summed by label.")
     if exploratory:
         sentences.append("Clusters were edited after outcomes had been seen.")

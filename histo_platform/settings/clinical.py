@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from histo_platform.settings.section import Section
 
+TIME_KEYS = ("time", "time_years", "time_months", "time_days")
 STANDARD_BASELINES = {"grade_group": "grade group", "capra_s": "CAPRA-S", "mskcc_s": "MSKCC-S"}
 """Each built-in baseline's name in SQL, and in a sentence."""
 
@@ -88,8 +89,7 @@ class ClinicalSettings(Section):
     def _consistent(self) -> Self:
         if self.time and not self.time_unit:
             raise ValueError('`time` needs `time_unit`: "years", "months" or "days"')
-        times = ("time", "time_years", "time_months", "time_days")
-        given = [key for key in times if getattr(self, key)]
+        given = [key for key in TIME_KEYS if getattr(self, key)]
         given += ["dates"] if self.start_date or self.end_date else []
         if len(given) > 1:
             raise ValueError(f"follow-up is given as {' and as '.join(given)}: keep one")

@@ -45,6 +45,10 @@ class SurvivalSettings(Section):
         raise ValueError('give a number of at least 1, or names in quotes such as ["3", "7.2"]')
 
     @property
+    def by_label(self) -> bool:
+        return self.features == "labels"
+
+    @property
     def feature_noun(self) -> str:
         return self.features.removesuffix("s")
 

@@ -9,6 +9,10 @@ COARSEST_MPP = 64.0
 COARSEST_FROM_RESOLUTION_MPP = 10.0
 """Software fills resolution tags with print defaults, from 72 dpi to 2,400 (10.6 um/px)."""
 MAX_UPSAMPLING = 1.25
+MPP_AT_1X = 10
+"""By convention, 20x is 0.5 microns per pixel."""
+SCALE_TOLERANCE = 1.15
+"""Scanners' 20x ranges from 0.44 to 0.55 microns per pixel, and other tools take it as it comes."""
 SET_MPP = "Give its microns per pixel as `mpp` in slides.csv, or as `mpp` in the cohort's settings."
 
 
@@ -53,6 +57,10 @@ def check_fine_enough(slide_mpp: float, tile_mpp: float) -> None:
             f"tiles ({tile_mpp:g} um/px) and is not upsampled. Use a finer scan, raise `mpp` under "
             "[tiles] or, if the scale is wrong, set `mpp` in slides.csv."
         )
+
+
+def is_same_scale(side_um: float, other_side_um: float) -> bool:
+    return 1 / SCALE_TOLERANCE <= side_um / other_side_um <= SCALE_TOLERANCE
 
 
 def _believable(stated: StatedScale) -> bool:

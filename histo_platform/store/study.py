@@ -12,6 +12,7 @@ from histo_platform.store.files import read_json, write_json
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "histo.toml"
+STORAGE_FOLDER = ".histo"
 CATALOG_FILE = "histo.duckdb"
 
 
@@ -22,7 +23,7 @@ class Study:
 
     @cached_property
     def storage(self) -> Path:
-        return self.root / ".histo"
+        return self.root / STORAGE_FOLDER
 
     @property
     def catalog(self) -> Path:
@@ -98,4 +99,4 @@ def open_study(folder: Path) -> Study:
 
 
 def _format_file(root: Path) -> Path:
-    return root / ".histo" / "format.json"
+    return root / STORAGE_FOLDER / "format.json"

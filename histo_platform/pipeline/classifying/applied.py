@@ -10,6 +10,7 @@ from typing import Any
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.slides.scale import is_same_scale
 from histo_platform.store import places
 from histo_platform.store.classifiers import (
     Applied,
@@ -22,7 +23,7 @@ from histo_platform.store.classifiers import (
 from histo_platform.store.files import digest
 from histo_platform.store.records import SlideResult
 from histo_platform.store.study import Study
-from histo_platform.training.classifiers.card import SCALE_TOLERANCE, Card, read_card
+from histo_platform.training.classifiers.card import Card, read_card
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,7 @@ def _scoring(study: Study, space: dict[str, Any], applied: Applied) -> Scoring:
             f"The images that {name} was trained on stated no scale, so it cannot be matched to "
             f"slides. Give theirs once: `histo classifier predict {name} --trained-mpp MPP`."
         )
-    ratio = side_um / (tiles.size * tiles.mpp)
-    fits = 1 / SCALE_TOLERANCE <= ratio <= SCALE_TOLERANCE
+    fits = is_same_scale(side_um, tiles.size * tiles.mpp)
     is_comparable = (
         card.method == "knn"
         and (card.encoder, card.side_px) == (encoder["name"], tiles.size)

@@ -15,8 +15,6 @@ WEIGHTS = "encoder.safetensors"
 HEAD = "head.safetensors"
 REFERENCE = "reference.npy"
 REFERENCE_LABELS = "reference_labels.npy"
-SCALE_TOLERANCE = 1.15
-"""Scanners differ by this much at one nominal magnification."""
 
 
 @dataclass(frozen=True)

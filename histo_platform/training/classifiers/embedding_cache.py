@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from histo_platform.encoders.encoder import Encoder
-from histo_platform.encoders.weights import cache_home
+from histo_platform.machine import cache_folder
 from histo_platform.training.ahead import embed_ahead
 from histo_platform.training.classifiers.labelled_set import IMAGE
 from histo_platform.training.classifiers.vectors import VectorFile
@@ -30,7 +30,7 @@ def embed_windows(
 ) -> None:
     """Fills `out`. `on_progress` is told how many are embedded, of those that have to be."""
     space = repr((encoder.name, encoder.weights_hash, encoder.normalization, side_px))
-    folder = cache_home() / "histo-platform/embeddings" / xxhash.xxh3_64_hexdigest(space.encode())
+    folder = cache_folder() / "embeddings" / xxhash.xxh3_64_hexdigest(space.encode())
     folder.mkdir(parents=True, exist_ok=True)
     images = windows.labelled.identities[IMAGE][windows.owners].tolist()
     keys = np.array(

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from histo_platform.encoders.weights import cache_home
 from histo_platform.errors import SettingsError
+from histo_platform.machine import cache_folder
 from histo_platform.settings.experiment import DEFAULT_REPEATS, Experiment
 from histo_platform.training.classifiers.labelled_set import (
     Classes,
@@ -95,7 +95,7 @@ def run_experiment(
     experiment, train = design.experiment, design.train
     labels = design.classes.numbers(train.labelled)[train.owners]
     task = Task(experiment, train, labels, len(design.classes.names), design.side_px, on_progress)
-    (parent := cache_home() / "histo-platform").mkdir(parents=True, exist_ok=True)
+    (parent := cache_folder()).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as scratch:  # /tmp is often in memory.
         methods: list[Method] = []
         if experiment.method == "knn" or len(experiment.blocks) > 1:

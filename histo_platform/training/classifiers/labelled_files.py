@@ -22,7 +22,7 @@ from histo_platform.sheets import (
 from histo_platform.slides.damage import blaming_the_file
 from histo_platform.slides.formats import TILE_SUFFIXES, is_hidden
 from histo_platform.slides.readers.image import decode_image
-from histo_platform.training.classifiers.card import SCALE_TOLERANCE
+from histo_platform.slides.scale import SCALE_TOLERANCE
 from histo_platform.training.classifiers.labelled_set import (
     IMAGE,
     MAX_IMAGES,

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from histo_platform.errors import SettingsError
+from histo_platform.settings.annotations import label_key
 from histo_platform.sheets import is_missing
 from histo_platform.training.classifiers.splits import join_groups
 from histo_platform.training.classifiers.vectors import VectorFile
@@ -84,11 +85,6 @@ class Classes:
                 "label with all the others."
             )
         return np.array([known.index(key) for key in keys])[inverse]
-
-
-def label_key(label: str) -> str:
-    """`Gleason 3` is `gleason3`, but signs count: `ER+` is not `ER-`."""
-    return "".join(label.casefold().replace("_", " ").split())
 
 
 def is_unlabelled(label: str) -> bool:

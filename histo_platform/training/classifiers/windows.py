@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from histo_platform.errors import SettingsError
-from histo_platform.training.classifiers.card import SCALE_TOLERANCE
+from histo_platform.slides.scale import SCALE_TOLERANCE
 from histo_platform.training.classifiers.labelled_set import LabelledSet
 
 REGION_FROM_PX = 1500
