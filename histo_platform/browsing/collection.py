@@ -11,7 +11,9 @@ from histo_platform.clustering.kmeans import unit_length
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.labelling import read_review
 from histo_platform.pipeline.review import Review, play
-from histo_platform.slides.formats import is_hidden, slide_members, suffix_of, tile_images
+from histo_platform.slides.formats import (
+    has_changed,
+)
 from histo_platform.slides.levels import Box
 from histo_platform.store.files import digest
 from histo_platform.store.places import result_folder
@@ -64,13 +66,7 @@ class EmbeddedFile:
             return False
         if record.content_hash != self.content_hash:  # Embedded anew, but not yet published.
             return True
-        path = self.path
-        members = slide_members(path) if path.is_file() else _folder_members(path)
-        stats = [member.stat() for member in members]
-        newest = max((stat.st_mtime_ns for stat in stats), default=0)
-        if suffix_of(path.name) in (".vms", ".vmu"):  # Its record counts side files too.
-            return newest > record.mtime_ns
-        return (sum(stat.st_size for stat in stats), newest) != (record.size, record.mtime_ns)
+        return has_changed(self.path, record.stamp)
 
     def squares(self) -> np.ndarray:
         """int32 (n_tiles, 3): each tile's x, y and size in level-0 pixels."""
@@ -112,12 +108,6 @@ class EmbeddedFile:
             )
         # With overlap, the x and y of a row of `tiles` must give that very tile.
         return Tile(self, int(inside[(across + down)[inside].argmin()]))
-
-
-def _folder_members(folder: Path) -> list[Path]:
-    """Of a DICOM series, or else of ready-cut tiles."""
-    series = [p for p in folder.iterdir() if suffix_of(p.name) == ".dcm" and not is_hidden(p.name)]
-    return series or [Path(entry.path) for entry in tile_images(folder)]
 
 
 @dataclass(frozen=True)

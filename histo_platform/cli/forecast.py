@@ -23,7 +23,7 @@ def print_forecast(study: Study, retry: str, confirmed: tuple[str, ...], style: 
     plan = make_plan(study, confirmed)
     check_frozen(plan)
     pace, stale = read_pace(plan), {cohort.name for cohort in plan.stale_cohorts()}
-    stamps = {(s.size, s.mtime_ns): s.content_hash for s in plan.records if s.content_hash}
+    stamps = {s.stamp: s.content_hash for s in plan.records if s.content_hash}
     rows = []
     for cohort in plan.cohorts:
         groups: dict[tuple[str, str], list[PlannedSlide]] = defaultdict(list)
@@ -56,7 +56,7 @@ def print_forecast(study: Study, retry: str, confirmed: tuple[str, ...], style: 
 
 def _is_stored(study: Study, slide: PlannedSlide, stamps: dict[tuple[int, int], str]) -> bool:
     """Without hashing: a file with a known size and time is taken to be that file."""
-    content_hash = slide.found and stamps.get((slide.found.size, slide.found.mtime_ns))
+    content_hash = slide.found and stamps.get(slide.found.stamp)
     names = [result_id(content_hash, recipe.id) for recipe in slide.recipes] if content_hash else []
     return any(result_folder(study.storage, name).exists() for name in names)
 

@@ -83,7 +83,7 @@ def embed_regions(
             {
                 "slide_id": slide_id,
                 "file": slide.file,
-                "stamp": [slide.found.size, slide.found.mtime_ns],
+                "stamp": list(slide.found.stamp),
                 "content_hash": content_hash,
                 "encoder": encoder_id,
                 "rows": rows[slide_id],

@@ -15,7 +15,7 @@ def unsettled(plan: Plan) -> set[str]:
     file = plan.study.storage / "arrivals.json"
     before, now = read_json(file) or {}, time.time()
     looks = {
-        slide.slide_id: digest(slide.found.size, slide.found.mtime_ns)
+        slide.slide_id: digest(*slide.found.stamp)
         for slide in plan.slides
         if slide.found and slide.stale and not slide.file_is_unchanged
     }

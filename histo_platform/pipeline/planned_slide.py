@@ -36,10 +36,7 @@ class PlannedSlide:
     def file_is_unchanged(self) -> bool:
         if not self.record:
             return False
-        seen = (self.record.size, self.record.mtime_ns)
-        if self.record.imported or not self.found:
-            return True
-        return (self.found.size, self.found.mtime_ns) == seen
+        return self.record.imported or not self.found or self.found.stamp == self.record.stamp
 
     @cached_property
     def current(self) -> SlideRecord | None:

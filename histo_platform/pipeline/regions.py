@@ -39,5 +39,5 @@ def attach_regions(study: Study, cohort: CohortState) -> None:
 def _is_same_scan(slide: PlannedSlide | None, part: dict[str, Any]) -> bool:
     if not slide:
         return False
-    stamp = slide.found and [slide.found.size, slide.found.mtime_ns]
+    stamp = slide.found and list(slide.found.stamp)
     return bool(stamp == part["stamp"] or slide.content_hash == part["content_hash"])

@@ -22,7 +22,7 @@ class Vanished:
 
 
 def stamps_of(found: Iterable[list[SlideFile]]) -> set[tuple[int, int]]:
-    return {(file.size, file.mtime_ns) for files in found for file in files}
+    return {file.stamp for files in found for file in files}
 
 
 def find_vanished(
@@ -35,8 +35,8 @@ def find_vanished(
     """A file whose size and time are among `stamps`, the whole study's, was only moved."""
     scanned = [record for record in records.values() if not record.imported]
     gone = [record for record in scanned if record.file not in present]
-    moved = [record for record in gone if (record.size, record.mtime_ns) in stamps]
-    lost = [record for record in gone if (record.size, record.mtime_ns) not in stamps]
+    moved = [record for record in gone if record.stamp in stamps]
+    lost = [record for record in gone if record.stamp not in stamps]
     size = min(len(scanned), size_when_published or len(scanned))
     if 2 * len(lost) > size and not is_confirmed:
         return Vanished(moved, lost, size)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -35,6 +35,10 @@ SYSTEM_NAMES = frozenset(
 DICOM_SERIES = re.compile(rb"(?s) \0\x0d\0UI..[\d.]+[\0 ]? \0\x0e\0UI..([\d.]+)")
 
 
+Stamp = tuple[int, int]
+"""The total size of a slide's files, and their newest time in nanoseconds."""
+
+
 @dataclass(frozen=True)
 class SlideFile:
     file: str
@@ -46,6 +50,10 @@ class SlideFile:
     mtime_ns: int
     unsupported: str | None = None
     """Why the slide cannot be read, and what to do."""
+
+    @property
+    def stamp(self) -> Stamp:
+        return self.size, self.mtime_ns
 
 
 def find_slides(folder: Path, tile_folders: bool = False) -> list[SlideFile]:
@@ -73,16 +81,34 @@ def tile_images(folder: Path) -> list[os.DirEntry[str]]:
     return [entry for entry in files if suffix_of(entry.name) in TILE_SUFFIXES]
 
 
+def dicom_files(folder: Path) -> list[os.DirEntry[str]]:
+    return [entry for entry in _files(folder) if suffix_of(entry.name) == ".dcm"]
+
+
 def slide_members(path: Path) -> list[Path]:
     """The files of the MIRAX or DICOM slide that `path` belongs to; else just `path`."""
     if suffix_of(path.name) == ".mrxs" and (data := path.with_suffix("")).is_dir():
         return [path, *(Path(entry.path) for entry in _files(data))]
     if suffix_of(path.name) == ".dcm":
-        files = [entry for entry in _files(path.parent) if suffix_of(entry.name) == ".dcm"]
-        for series in _dicom_series(files):
+        for series in _dicom_series(dicom_files(path.parent)):
             if any(entry.name == path.name for entry in series):
                 return [Path(entry.path) for entry in series]
     return [path]
+
+
+def stamp_of(members: Iterable[Path | os.DirEntry[str]]) -> Stamp:
+    stats = [member.stat() for member in members]
+    return sum(s.st_size for s in stats), max((s.st_mtime_ns for s in stats), default=0)
+
+
+def has_changed(path: Path, stamp: Stamp) -> bool:
+    """Whether the slide at `path` is no longer as `find_slides` stamped it."""
+    now = stamp_of(
+        slide_members(path) if path.is_file() else dicom_files(path) or tile_images(path)
+    )
+    if suffix_of(path.name) in (".vms", ".vmu"):  # Its stamp counts side files too.
+        return now[1] > stamp[1]
+    return now != stamp
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -109,11 +135,10 @@ def _walk(folder: str, prefix: str, tiled: bool, parents: tuple[str, ...]) -> It
         stem = stem_of(name) if name else file.rpartition("/")[2]
         paths = sorted(prefix + member.path[cut:].replace(os.sep, "/") for member in members)
         try:
-            stats = [member.stat() for member in members]
+            stamp = stamp_of(members)
         except FileNotFoundError:
             return SlideFile(file, stem, (), 0, 0, "The file, or its link's target, is gone.")
-        newest = max((stat.st_mtime_ns for stat in stats), default=0)
-        return SlideFile(file, stem, tuple(paths), sum(s.st_size for s in stats), newest, reason)
+        return SlideFile(file, stem, tuple(paths), *stamp, reason)
 
     if tiled and prefix and (images := tile_images(Path(folder))):
         yield slide("", images)

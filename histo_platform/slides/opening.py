@@ -5,7 +5,7 @@ from pathlib import Path
 from openslide import OpenSlide
 
 from histo_platform.slides.damage import blaming_the_file, check_copied_to_the_end
-from histo_platform.slides.formats import is_hidden, suffix_of
+from histo_platform.slides.formats import dicom_files, suffix_of
 from histo_platform.slides.limits import MAX_UNREDUCED_PX, check_pixels, check_slide_size
 from histo_platform.slides.readers.image import open_image
 from histo_platform.slides.readers.tiff import open_tiff
@@ -45,8 +45,8 @@ def open_slide(
 
 def _open(path: Path) -> Scan:
     if path.is_dir():
-        dicom = [p for p in path.iterdir() if suffix_of(p.name) == ".dcm" and not is_hidden(p.name)]
-        return open_vendor_format(min(dicom)) if dicom else open_tile_folder(path)
+        dicom = dicom_files(path)
+        return open_vendor_format(Path(dicom[0])) if dicom else open_tile_folder(path)
     with path.open("rb") as file:
         signature = file.read(4)
     # A MIRAX slide's own file is a JPEG preview, and a DICOM file may begin as a TIFF.

@@ -48,6 +48,10 @@ class SlideRecord:
     imported: bool = False
     """The embeddings came from another tool, so there is no file to miss."""
 
+    @property
+    def stamp(self) -> tuple[int, int]:
+        return self.size, self.mtime_ns
+
 
 def read_records(study: Study) -> dict[str, SlideRecord]:
     folder = _folder(study)

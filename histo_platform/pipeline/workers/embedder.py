@@ -25,6 +25,7 @@ from histo_platform.pipeline.workers.messages import (
     Started,
     Task,
 )
+from histo_platform.slides.formats import stamp_of
 from histo_platform.store.files import hash_files, write_json
 from histo_platform.store.places import result_folder
 from histo_platform.store.results import read_result, write_result
@@ -146,11 +147,9 @@ class Embedder:
 
 def _has_changed(task: Task) -> bool:
     try:
-        stats = [(task.folder / member).stat() for member in task.found.members]
+        return stamp_of(task.folder / member for member in task.found.members) != task.found.stamp
     except OSError:
         return True
-    now = sum(stat.st_size for stat in stats), max(stat.st_mtime_ns for stat in stats)
-    return now != (task.found.size, task.found.mtime_ns)
 
 
 def forward_log(say: Callable[[Message], None]) -> None:
