@@ -19,7 +19,7 @@ from histo_platform.store.files import digest
 from histo_platform.store.places import result_folder
 from histo_platform.store.reading import open_catalog
 from histo_platform.store.records import read_record
-from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings, read_tiles
+from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings, read_squares
 from histo_platform.store.snapshots import published_summary
 from histo_platform.store.study import Study
 
@@ -52,7 +52,7 @@ class EmbeddedFile:
 
     @property
     def path(self) -> Path:
-        return self.study.slides_folder(self.cohort) / self.file
+        return self.study.slide_path(self.cohort, self.file)
 
     @property
     def folder(self) -> Path:
@@ -69,8 +69,7 @@ class EmbeddedFile:
         return has_changed(self.path, record.stamp)
 
     def squares(self) -> np.ndarray:
-        """int32 (n_tiles, 3): each tile's x, y and size in level-0 pixels."""
-        return np.column_stack(read_tiles(self.folder, ["x", "y", "size"]).columns)
+        return read_squares(self.folder)
 
     @cached_property
     def tissue(self) -> Box:

@@ -1,6 +1,5 @@
 """Pixels of tiles and slides. They come from the scan alone, never its label or macro image."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -12,7 +11,7 @@ from histo_platform.browsing.collection import EmbeddedFile, Tile
 from histo_platform.errors import SlideError
 from histo_platform.slides.levels import Box
 from histo_platform.slides.opening import open_slide
-from histo_platform.slides.slide import Slide
+from histo_platform.slides.slide import HeldSlide, Slide
 from histo_platform.wording import some_of
 
 TILE_PX = 256
@@ -82,18 +81,10 @@ class _ReplacedError(SlideError):
     pass
 
 
-class _Held:
-    """Closes its slide once neither the cache nor a reading thread holds it."""
-
-    def __init__(self, slide: Slide) -> None:
-        self.slide = slide
-        weakref.finalize(self, slide.close)
-
-
 # Few, because a plain JPEG or PNG stays decoded while it is open.
 @lru_cache(maxsize=3)
-def _kept_open(slide: EmbeddedFile, mtime_ns: int) -> _Held:
-    return _Held(_open(slide))
+def _kept_open(slide: EmbeddedFile, mtime_ns: int) -> HeldSlide:
+    return HeldSlide(_open(slide))
 
 
 def _open(slide: EmbeddedFile) -> Slide:

@@ -74,7 +74,7 @@ def slide_assets(  # type: ignore[no-untyped-def]  # Dagster would read a type a
     for ingested, tiles_per_second in _bring_up_to_date(_choose(context, config, scope), scope):
         slide = ingested.slide
         if slide.failure:
-            failed[slide.slide_id] = f"{slide.cohort}/{slide.file}: {slide.failure}"
+            failed[slide.slide_id] = f"{slide.name}: {slide.failure}"
             mark_failed(context, slide.slide_id)
         if slide.result or slide.failure:
             yield from _events(scope.plan.study, slide, tiles_per_second)

@@ -18,7 +18,7 @@ from histo_platform.exchange.outcome import Outcome, failed
 from histo_platform.exchange.published import Published, check_destination
 from histo_platform.machine import cpu_count
 from histo_platform.pipeline.labelled_tiles import labelled_tiles
-from histo_platform.pipeline.pixels import open_planned, read_square
+from histo_platform.pipeline.pixels import open_planned
 from histo_platform.sheets import inert
 from histo_platform.slides.formats import is_hidden
 from histo_platform.slides.slide import Slide
@@ -58,7 +58,7 @@ def export_tiles(
         for part in tiles.with_columns(path=path).select(_COLUMNS).partition_by("slide_id"):
             slide = slides[part["slide_id"][0]]
             try:
-                with open_planned(published.plan, slide.planned) as opened:
+                with open_planned(study, slide.planned) as opened:
                     write = partial(_write_tile, opened, out, study.settings.tiles.size)
                     list(threads.map(write, part.iter_rows(named=True)))
             except SlideError as error:
@@ -90,7 +90,7 @@ def folder_names(labels: Iterable[str]) -> dict[str, str]:
 
 
 def _write_tile(slide: Slide, out: Path, side_px: int, tile: dict[str, Any]) -> None:
-    pixels = read_square(slide, tile["x"], tile["y"], tile["size"], side_px)
+    pixels = slide.read_square(tile["x"], tile["y"], tile["size"], side_px)
     target = out / tile["path"]
     target.parent.mkdir(exist_ok=True)
     target.write_bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), _JPEG_QUALITY))

@@ -158,7 +158,7 @@ def _with_slides(plan: Plan, cohort: str, sources: dict[str, _Source]) -> dict[s
             return replace(source, is_ambiguous=stems[source.name.rpartition("/")[2]] > 1)
         slide = slides[paired[source.name].file]
         try:
-            with open_planned(plan, slide) as opened:
+            with open_planned(plan.study, slide) as opened:
                 header = replace(
                     source.header, slide_mpp=opened.mpp, width=opened.width, height=opened.height
                 )

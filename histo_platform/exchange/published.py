@@ -45,13 +45,11 @@ class Published:
         return result_folder(self.study.storage, slide.result.result_id)
 
     def tiles_of(self, slide: PublishedSlide) -> pl.DataFrame:
-        """`x, y, size, core`, with each tile's `cluster` and that cluster's `label`."""
-        tiles = pl.DataFrame(read_tiles(self.folder_of(slide), ["x", "y", "size", "core"]))
+        """`x, y, size`, and each tile's `cluster`."""
+        tiles = pl.DataFrame(read_tiles(self.folder_of(slide), ["x", "y", "size"]))
         place = assignment_place(self.review.tree_id, slide.result.result_id)
-        cluster = pl.Series(read_assignment(self.study.storage / place)["cluster"])
-        labels = {name: node.label for name, node in self.review.nodes.items()}
-        label = cluster.replace_strict(labels, return_dtype=pl.String)
-        return tiles.with_columns(cluster=cluster, label=label)
+        clusters = read_assignment(self.study.storage / place)["cluster"]
+        return tiles.with_columns(cluster=pl.Series(clusters))
 
     def require_clusters(self) -> None:
         if not self.review.model_id:
@@ -76,7 +74,7 @@ def read_published(study: Study, cohorts: Sequence[str] = ()) -> Published:
 
     def name(slide: PlannedSlide) -> str:
         is_shared = counts[_by_stem(slide).casefold()] > 1
-        return f"{slide.cohort}/{slide.file}" if is_shared else _by_stem(slide)
+        return slide.name if is_shared else _by_stem(slide)
 
     return Published(plan, [PublishedSlide(s, s.result, name(s)) for s in chosen if s.result])
 

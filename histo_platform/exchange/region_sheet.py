@@ -29,7 +29,7 @@ def read_regions(
     sheet = read_sheet(path, ["slide", "x", "y", "size"])
     if not sheet.rows:
         raise SheetError(f"{path.name} has no rows under its header.")
-    by_path = {f"{slide.cohort}/{slide.file}": slide.slide_id for slide in slides}
+    by_path = {slide.name: slide.slide_id for slide in slides}
     ids, cohorts = set(by_path.values()), sorted({slide.cohort for slide in slides})
     in_study = spellings_of(list(by_path))
     in_cohort = {c: spellings_of([s.file for s in slides if s.cohort == c]) for c in cohorts}

@@ -20,7 +20,7 @@ from histo_platform.errors import SettingsError, SlideError
 from histo_platform.exchange.outcome import Outcome, failed
 from histo_platform.exchange.region_sheet import Region, read_regions
 from histo_platform.machine import cpu_count
-from histo_platform.pipeline.pixels import open_planned, read_square
+from histo_platform.pipeline.pixels import open_planned
 from histo_platform.pipeline.plan import Plan, make_plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.regions import region_encoder_id
@@ -76,7 +76,7 @@ def embed_regions(
             # What it had stays: an unmounted share must not cost the embeddings.
             same = (slide_id, rows[slide_id])
             parts[slide.cohort] += [p for p in earlier if (p["slide_id"], p["rows"]) == same]
-            yield failed(f"{slide.cohort}/{slide.file}", error)
+            yield failed(slide.name, error)
             continue
         assert slide.found
         parts[slide.cohort].append(
@@ -91,7 +91,7 @@ def embed_regions(
                 "n_regions": len(given),
             }
         )
-        yield Outcome(f"{slide.cohort}/{slide.file}", "embedded", len(given))
+        yield Outcome(slide.name, "embedded", len(given))
     if any(parts.values()):
         replace_region_set(study, name, parts)
 
@@ -106,7 +106,7 @@ def remove_regions(study: Study, name: str) -> None:
 
 
 def _content_hash(plan: Plan, slide: PlannedSlide) -> str:
-    with open_planned(plan, slide):
+    with open_planned(plan.study, slide):
         assert slide.found
         if slide.content_hash and slide.record and not slide.record.imported:
             return slide.content_hash
@@ -123,7 +123,7 @@ def _embed(
     _: Path,
 ) -> Computed:
     settings = plan.study.settings.tiles
-    with open_planned(plan, planned) as slide, ThreadPoolExecutor(cpu_count()) as threads:
+    with open_planned(plan.study, planned) as slide, ThreadPoolExecutor(cpu_count()) as threads:
         _check_within(slide, regions)
         encoder = copy(load())
         if encoder.per_slide:
@@ -132,7 +132,7 @@ def _embed(
         step = max(1, _PIXELS_AT_ONCE // settings.size**2)
         for start in range(0, len(regions), step):
             pixels = threads.map(
-                lambda region: read_square(slide, region.x, region.y, region.size, settings.size),
+                lambda region: slide.read_square(region.x, region.y, region.size, settings.size),
                 regions[start : start + step],
             )
             embeddings[start : start + step] = encoder.embed(np.stack(list(pixels)))

@@ -10,7 +10,7 @@ from histo_platform.exchange.outcome import Outcome
 from histo_platform.exchange.published import Published, PublishedSlide, check_destination
 from histo_platform.slides.scale import MPP_AT_1X
 from histo_platform.store.files import unfinished_beside
-from histo_platform.store.results import read_embeddings, read_tiles
+from histo_platform.store.results import read_embeddings, read_squares
 
 
 def export_h5(published: Published, out: Path, overwrite: bool = False) -> Iterator[Outcome]:
@@ -30,7 +30,7 @@ def export_h5(published: Published, out: Path, overwrite: bool = False) -> Itera
 
 def _write(file: h5py.File, published: Published, slide: PublishedSlide) -> None:
     settings, result, folder = published.study.settings, slide.result, published.folder_of(slide)
-    x, y, size = (column.to_numpy() for column in read_tiles(folder, ["x", "y", "size"]).columns)
+    x, y, size = read_squares(folder).T
     features = file.create_dataset("features", (result.n_tiles, result.dim), np.float32)
     done = 0
     for rows in read_embeddings(folder):

@@ -9,12 +9,12 @@ import polars as pl
 from histo_platform.annotations.files import FOLDER, NO_SLIDE, stamp
 from histo_platform.errors import HistoError
 from histo_platform.pipeline.cohort_state import CohortState
-from histo_platform.pipeline.imported import slide_frame
+from histo_platform.pipeline.frame import slide_frame
 from histo_platform.pipeline.purity import VERSION, purity_tables
 from histo_platform.pipeline.roster import Entry, usable
 from histo_platform.store.cohort_tables import Computed, Stored, stored_or_computed
 from histo_platform.store.places import result_folder
-from histo_platform.store.results import read_tiles
+from histo_platform.store.results import read_squares
 from histo_platform.store.study import Study
 from histo_platform.wording import some_of
 
@@ -113,8 +113,7 @@ def _annotate(
 def _label(study: Study, entry: Entry, path: Path, _: Path) -> Computed:
     from histo_platform.annotations.tile_labels import SlideTiles, label_tiles
 
-    stored = read_tiles(result_folder(study.storage, entry.result.result_id), ["x", "y", "size"])
-    x, y, size = (column.to_numpy() for column in stored.columns)
+    x, y, size = read_squares(result_folder(study.storage, entry.result.result_id)).T
     settings = study.settings.cohort(entry.slide.cohort).annotations
     try:
         tiles = SlideTiles(x, y, size, *slide_frame(study, entry.slide))

@@ -29,6 +29,11 @@ class PlannedSlide:
     """Why it fails without being opened."""
 
     @property
+    def name(self) -> str:
+        """No other slide of the study has it."""
+        return f"{self.cohort}/{self.file}"
+
+    @property
     def stem(self) -> str:
         return self.found.stem if self.found else self.record.stem if self.record else self.file
 

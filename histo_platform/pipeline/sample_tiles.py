@@ -8,12 +8,12 @@ import simplejpeg
 
 from histo_platform.errors import SlideError
 from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.pipeline.pixels import open_planned
 from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import Entry, usable
-from histo_platform.slides.opening import open_slide
 from histo_platform.store.assignments import read_assignment
 from histo_platform.store.places import assignment_place, result_folder
-from histo_platform.store.results import read_tiles
+from histo_platform.store.results import read_squares
 from histo_platform.store.study import Study
 
 logger = logging.getLogger(__name__)
@@ -48,15 +48,12 @@ def typical_tiles(study: Study, cohort: CohortState, review: Review, feature: st
 def _picture(study: Study, entry: Entry, tile_id: int) -> bytes | None:
     if not entry.slide.found:
         return None
-    stored = read_tiles(result_folder(study.storage, entry.result.result_id), ["x", "y", "size"])
-    x, y, size = (column[tile_id].as_py() for column in stored.columns)
-    path, settings = (
-        study.slides_folder(entry.slide.cohort) / entry.slide.file,
-        study.settings.tiles,
-    )
+    x, y, size = read_squares(result_folder(study.storage, entry.result.result_id))[
+        tile_id
+    ].tolist()
     try:
-        with open_slide(path, mpp=entry.result.mpp, srgb=settings.srgb) as slide:
-            pixels = slide.read(x, y, size, size, size / settings.size)
+        with open_planned(study, entry.slide) as slide:
+            pixels = slide.read_square(x, y, size, study.settings.tiles.size)
     except (SlideError, OSError) as error:
         logger.warning("No sample tile from %s: %s", entry.slide.file, error)
         return None

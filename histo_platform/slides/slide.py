@@ -1,6 +1,7 @@
 """An open slide: its levels, its scale and its colours."""
 
 import io
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
@@ -77,6 +78,10 @@ class Slide:
         plan.apply(level.read(plan.window, [plan.needed]).pixels, pixels)
         return self.in_output_colours(pixels)
 
+    def read_square(self, x: int, y: int, size: int, side_px: int) -> np.ndarray:
+        """uint8 (side_px, side_px, 3), from a square given in level-0 pixels."""
+        return self.read(x, y, size, size, size / side_px)
+
     def stored_level_for(self, downsample: float) -> Level:
         """The file's coarsest level that is fine enough."""
         if not self.levels:
@@ -102,6 +107,14 @@ class Slide:
             return pixels
         image = Image.fromarray(pixels.reshape(-1, *pixels.shape[-2:]))
         return np.array(self._to_srgb.apply(image)).reshape(pixels.shape)
+
+
+class HeldSlide:
+    """Closes its slide once neither a cache nor a reading thread holds it."""
+
+    def __init__(self, slide: Slide) -> None:
+        self.slide = slide
+        weakref.finalize(self, slide.close)
 
 
 def _srgb_transform(profile: bytes | None) -> ImageCms.ImageCmsTransform | None:

@@ -85,6 +85,11 @@ def read_tiles(folder: Path, columns: list[str]) -> pa.Table:
     return pq.ParquetFile(folder / TILES).read(columns, use_threads=False)
 
 
+def read_squares(folder: Path) -> np.ndarray:
+    """int32 (n_tiles, 3): each tile's x, y and size in level-0 pixels."""
+    return np.column_stack(read_tiles(folder, ["x", "y", "size"]).columns)
+
+
 def read_half_embeddings(folder: Path, groups: Sequence[int] | None = None) -> Iterator[np.ndarray]:
     """float16 (n, dim) for each row group, or for the chosen ones, so memory stays bounded."""
     with pq.ParquetFile(folder / EMBEDDINGS) as file:

@@ -47,6 +47,9 @@ class Study:
         elsewhere = self.settings.cohort(cohort).slides
         return self.resolve(elsewhere) if elsewhere else self.cohort_folder(cohort) / "slides"
 
+    def slide_path(self, cohort: str, file: str) -> Path:
+        return self.slides_folder(cohort) / file
+
     def report_folder(self, cohort: str) -> Path:
         return self.root / "reports" / cohort
 

@@ -1,6 +1,5 @@
 """A cohort's annotated or cluster-labelled tiles as a labelled set."""
 
-import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -12,6 +11,7 @@ from histo_platform.pipeline.labelled_tiles import labelled_tiles
 from histo_platform.pipeline.pixels import open_planned
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.slides.slide import HeldSlide
 from histo_platform.store.places import result_folder
 from histo_platform.store.results import ROW_GROUP_TILES, read_half_embeddings
 from histo_platform.training.classifiers.labelled_set import (
@@ -40,7 +40,7 @@ def read_cohort_set(
     failures = []
     for slide in list(slides.values()) if needs_pixels else []:
         try:
-            open_planned(plan, slide).close()
+            open_planned(plan.study, slide).close()
         except SlideError as error:
             failures.append(f"{cohort}/{slides.pop(slide.slide_id).file}: {error}")
     source, tiles = _labelled(plan, cohort, source, list(slides), failures)
@@ -129,24 +129,19 @@ def _reader(
 ) -> Reader:
     tile_px = plan.study.settings.tiles.size
 
-    class Open:
-        """Closes its slide once the cache and every reading thread have let go of it."""
-
-        def __init__(self, slide_id: str) -> None:
-            try:
-                self.slide = open_planned(plan, slides[slide_id])
-            except SlideError as error:
-                raise SlideError(f"{slides[slide_id].file}: {error}") from None
-            weakref.finalize(self, self.slide.close)
-
-    opened = lru_cache(_SLIDES_KEPT_OPEN)(Open)
+    @lru_cache(_SLIDES_KEPT_OPEN)
+    def opened(slide_id: str) -> HeldSlide:
+        try:
+            return HeldSlide(open_planned(plan.study, slides[slide_id]))
+        except SlideError as error:
+            raise SlideError(f"{slides[slide_id].file}: {error}") from None
 
     @lru_cache(kept_bytes // (3 * tile_px**2))
     def read_one(row: int, box: tuple[float, ...], side_px: int) -> np.ndarray:
         x, y, size = squares[row].tolist()
         left, top, right, _ = (round(edge * size / tile_px) for edge in box)
         side, held = right - left, opened(slide_ids[row])
-        return held.slide.read(x + left, y + top, side, side, side / side_px)
+        return held.slide.read_square(x + left, y + top, side, side_px)
 
     return lambda rows, boxes, side_px: np.array(
         [

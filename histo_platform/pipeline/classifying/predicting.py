@@ -20,7 +20,7 @@ from histo_platform.slides.grid import Squares
 from histo_platform.slides.slide import Slide
 from histo_platform.store.places import result_folder
 from histo_platform.store.predictions import write_predictions
-from histo_platform.store.results import read_embeddings, read_tiles
+from histo_platform.store.results import read_embeddings, read_squares
 from histo_platform.training.ahead import embed_ahead
 from histo_platform.training.classifiers.saved import load_classifier
 
@@ -69,7 +69,7 @@ def _score_with(
         return embeddings
 
     for slide in slides:
-        result, file = slide.result, f"{slide.cohort}/{slide.file}"
+        result, file = slide.result, slide.name
         assert result
         folder = result_folder(study.storage, result.result_id)
         try:
@@ -81,7 +81,7 @@ def _score_with(
                     "It was fitted with other weights than this study's. Fit it again."
                 )
             else:
-                with open_planned(plan, slide) as opened:
+                with open_planned(plan.study, slide) as opened:
                     embeddings = _embed(opened, folder, scoring, encoder(), count)
                 probabilities = classifier.from_embeddings(embeddings)
         except (SlideError, OSError) as error:
@@ -101,7 +101,7 @@ def _embed(
     count: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
     """(tiles, dim) of the stored tiles' pixels, or of their surroundings."""
-    x, y, sizes = (column.to_numpy() for column in read_tiles(result, ["x", "y", "size"]).columns)
+    x, y, sizes = read_squares(result).T
     size, side_px = int(sizes[0]), scoring.card.side_px
     side = round(scoring.surroundings_um / slide.mpp) if scoring.surroundings_um else size
     if slide.ready_cut and side > size:
