@@ -17,7 +17,7 @@ from histo_platform.slides.formats import (
 from histo_platform.slides.levels import Box
 from histo_platform.store.files import digest
 from histo_platform.store.places import result_folder
-from histo_platform.store.reading import open_catalog
+from histo_platform.store.reading import query
 from histo_platform.store.records import read_record
 from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings, read_squares
 from histo_platform.store.snapshots import published_summary
@@ -177,13 +177,3 @@ def read_collection(study: Study) -> Collection:
         {row["slide_id"]: EmbeddedFile(**row, study=study) for row in slides},
         {row["cluster"]: row for row in clusters},
     )
-
-
-def query(study: Study, sql: str, *parameters: Any, **tables: Any) -> list[Row]:
-    """From the catalog's spare copy, so that an analyst's client is never locked out."""
-    with open_catalog(study, spare=True) as catalog:
-        for name, table in tables.items():
-            catalog.register(name, table)
-        result = catalog.execute(sql, parameters)
-        names = [column[0] for column in result.description]
-        return [dict(zip(names, row, strict=True)) for row in result.fetchall()]

@@ -1,8 +1,9 @@
 """The clusters' hazard ratios, which are kept from reviewers until one of them asks."""
 
-from histo_platform.browsing.collection import Collection, Row, query
+from histo_platform.browsing.collection import Collection, Row
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline.review import Review
+from histo_platform.store.reading import query
 
 _RATIOS = """
     SELECT cohort, baseline,

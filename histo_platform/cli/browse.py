@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from histo_platform.cli.options import format_option, say, study_option
+from histo_platform.cli.options import format_option, publish_if_never, say, study_option
 from histo_platform.cli.rows import print_rows
 from histo_platform.wording import printable
 
@@ -149,12 +149,8 @@ def hazards(study: Study, style: str) -> None:
 
 def _published(study: Study) -> Collection:
     from histo_platform.browsing.collection import read_collection
-    from histo_platform.store.snapshots import published_summary
 
-    if not published_summary(study):  # Never published, or its folder has moved.
-        from histo_platform.cli.updating import republish
-
-        republish(study)
+    publish_if_never(study)
     return read_collection(study)
 
 

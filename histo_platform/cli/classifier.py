@@ -13,8 +13,8 @@ from histo_platform.cli.options import (
     format_option,
     optional_study_option,
     say,
-    say_waiting,
     study_option,
+    writing,
 )
 from histo_platform.wording import counted
 
@@ -140,7 +140,7 @@ def predict(
     from histo_platform.pipeline.classifying.applied import apply_classifiers
     from histo_platform.pipeline.plan import make_plan
 
-    with study.writing(say_waiting):
+    with writing(study):
         plan = make_plan(study)
         scorings = apply_classifiers(plan, list(names), trained_mpp, resample)
         scored = score_tiles(plan)
@@ -178,7 +178,7 @@ def drop(name: str, study: Study) -> None:
     from histo_platform.cli.updating import republish
     from histo_platform.pipeline.classifying.applied import drop_classifier
 
-    with study.writing(say_waiting):
+    with writing(study):
         drop_classifier(study, name)
         republish(study)
 

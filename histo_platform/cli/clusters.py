@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from histo_platform.cli.options import format_option, say, say_waiting, study_option
+from histo_platform.cli.options import format_option, say, study_option, writing
 from histo_platform.cli.rows import print_rows
 from histo_platform.errors import LabelConflict
 from histo_platform.wording import printable
@@ -131,7 +131,7 @@ def freeze(study: Study) -> None:
     from histo_platform.pipeline import cluster_model
     from histo_platform.pipeline.plan import make_plan
 
-    with study.writing(say_waiting):
+    with writing(study):
         k = cluster_model.freeze(make_plan(study)).k
         _publish(study, f"The {k} clusters are frozen. Only `histo clusters refit` changes them.")
 
@@ -145,7 +145,7 @@ def refit(study: Study) -> None:
     from histo_platform.pipeline.plan import make_plan
     from histo_platform.store.models import read_state
 
-    with study.writing(say_waiting):
+    with writing(study):
         request_refit(make_plan(study))
         status = update_study(study)
         if read_state(study).refit_for:

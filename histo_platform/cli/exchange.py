@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from histo_platform.cli.options import format_option, say, say_waiting, study_option
+from histo_platform.cli.options import format_option, say, study_option, writing
 from histo_platform.cli.rows import print_rows
 from histo_platform.errors import storage_error
 from histo_platform.wording import printable
@@ -142,7 +142,7 @@ def remove_imported(study: Study, cohort: str, slides: tuple[str, ...]) -> None:
     from histo_platform.cli.updating import republish
     from histo_platform.exchange.importing import remove_imports
 
-    with storage_error(study.root), study.writing(say_waiting):
+    with writing(study):
         count = remove_imports(study, cohort, slides)
         republish(study)
     click.echo(f"Imported slides dropped: {count:,}. The files that they came from are untouched.")
@@ -166,7 +166,7 @@ def embed(study: Study, table: Path, name: str | None, style: str, **options: An
     from histo_platform.cli.updating import republish
     from histo_platform.exchange.regions import embed_regions
 
-    with storage_error(study.root), study.writing(say_waiting):
+    with writing(study):
         outcomes = _gather(embed_regions(study, table, name or table.stem, **options))
         republish(study)
     _finish(outcomes, style, counted="regions")
@@ -180,7 +180,7 @@ def remove_region_set(study: Study, name: str) -> None:
     from histo_platform.cli.updating import republish
     from histo_platform.exchange.regions import remove_regions
 
-    with storage_error(study.root), study.writing(say_waiting):
+    with writing(study):
         remove_regions(study, name)
         republish(study)
 
@@ -194,7 +194,7 @@ def _export(
 ) -> None:
     from histo_platform.exchange.published import read_published
 
-    with storage_error(study.root), study.writing(say_waiting):
+    with writing(study):
         published = read_published(study, cohorts)
     if pending := sum(len(cohort.pending) for cohort in published.plan.cohorts):
         say(f"Slides that are left out until `histo run` embeds them: {pending:,}.")
@@ -210,7 +210,7 @@ def _import(layout: Layout, study: Study, style: str, **stated: Any) -> None:
     from histo_platform.pipeline.plan import make_plan
     from histo_platform.store.study import open_study
 
-    with storage_error(study.root), study.writing(say_waiting):
+    with writing(study):
         outcomes = _gather(import_embeddings(study, Request(layout, **stated), say))
         study = open_study(study.root)
         republish(study)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from histo_platform.cli.options import format_option, say_waiting, study_option
+from histo_platform.cli.options import format_option, study_option, writing
 from histo_platform.cli.rows import print_rows
 
 if TYPE_CHECKING:
@@ -35,6 +35,6 @@ def gc(study: Study, dry_run: bool, style: str) -> None:
     """Free the files of earlier settings and of removed slides."""
     from histo_platform.pipeline.cleanup import collect_garbage
 
-    with study.writing(say_waiting):
+    with writing(study):
         freed = collect_garbage(study, dry_run)
     print_rows(("kind", "items", "megabytes"), map(astuple, freed), style)

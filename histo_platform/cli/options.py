@@ -1,12 +1,16 @@
-"""Options that several commands share."""
+"""What several commands share: options, messages and the study's lock."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+
+from histo_platform.errors import storage_error
 
 if TYPE_CHECKING:
     from histo_platform.store.study import Study
@@ -54,3 +58,20 @@ def say(text: str) -> None:
 
 def say_waiting() -> None:
     say("Waiting for another run on this study to finish...")
+
+
+@contextmanager
+def writing(study: Study) -> Iterator[None]:
+    """Be the study's writer, with messages for a wait and for a full disk."""
+    with storage_error(study.root), study.writing(say_waiting):
+        yield
+
+
+def publish_if_never(study: Study) -> None:
+    """Also when the study's folder has moved."""
+    from histo_platform.store.snapshots import published_summary
+
+    if not published_summary(study):
+        from histo_platform.cli.updating import republish
+
+        republish(study)

@@ -52,6 +52,7 @@ def serve(study: Study, port: int, review_port: int | None, host: str, review_on
     """Start the review app and the Dagster UI, with the sensors and the schedule."""
     from histo_platform.review.guard import is_loopback
     from histo_platform.review.server import serving
+    from histo_platform.store.locks import alone
 
     token = os.environ.get("HISTO_REVIEW_TOKEN")
     if not token and not is_loopback(host):
@@ -59,7 +60,10 @@ def serve(study: Study, port: int, review_port: int | None, host: str, review_on
     review_port = port + 1 if review_port is None else review_port
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = 0
-    with _only_server(study), serving(study, host, review_port, token) as (address, desk):
+    only_server = alone(
+        study.storage / "serve.lock", f"{study.root} is being served already. Stop that one first."
+    )
+    with only_server, serving(study, host, review_port, token) as (address, desk):
         with nullcontext() if review_only else _dagster(study, port) as dagster:
             say(f"Serving {study.root}. Ctrl-C stops it.")
             say(f"  Review app  {address}" + (f"/?token={token}" if token else ""))
@@ -98,21 +102,6 @@ def _follow(study: Study, dagster: subprocess.Popen[bytes], port: int) -> int:
 
 def _log_file(study: Study) -> Path:
     return study.storage / "dagster" / "serve.log"
-
-
-@contextmanager
-def _only_server(study: Study) -> Iterator[None]:
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(study.storage / "serve.lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise SettingsError(f"{study.root} is being served already. Stop that one first.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _check_port(port: int) -> None:

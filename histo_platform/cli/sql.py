@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from histo_platform.cli.options import format_option, say, study_option
+from histo_platform.cli.options import format_option, publish_if_never, say, study_option
 from histo_platform.cli.rows import print_rows
 from histo_platform.errors import SettingsError
 
@@ -29,12 +29,8 @@ def print_query(study: Study, query: str, style: str) -> None:
 
     from histo_platform.pipeline.freshness import lag
     from histo_platform.store.reading import open_catalog
-    from histo_platform.store.snapshots import published_summary
 
-    if not published_summary(study):  # Never published, or its folder has moved.
-        from histo_platform.cli.updating import republish
-
-        republish(study)
+    publish_if_never(study)
     if behind := lag(study):
         say(f"{behind} `histo run` brings them up to date.")
     with open_catalog(study) as catalog:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from histo_platform.cli.options import say, say_waiting
+from histo_platform.cli.options import say, say_waiting, writing
 from histo_platform.cli.summary import has_faults, print_summary
-from histo_platform.errors import EncoderError, storage_error
+from histo_platform.errors import EncoderError
 from histo_platform.pipeline.classifying.applied import unscored
 from histo_platform.pipeline.cluster_model import check_frozen
 from histo_platform.pipeline.plan import Plan, make_plan
@@ -22,7 +22,7 @@ def update_study(
     study: Study, retry: str = "passing", confirmed: tuple[str, ...] = (), style: str = "table"
 ) -> int:
     """Returns the exit status. With nothing to do, Dagster is not even imported."""
-    with storage_error(study.root), study.writing(say_waiting):
+    with writing(study):
         plan = make_plan(study, confirmed)
         check_frozen(plan)
         due = [slide for slide in plan.slides if slide.work(retry)]

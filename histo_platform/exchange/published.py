@@ -14,7 +14,7 @@ from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.review import Review
 from histo_platform.store.assignments import read_assignment
 from histo_platform.store.places import assignment_place, result_folder
-from histo_platform.store.reading import open_catalog
+from histo_platform.store.reading import query
 from histo_platform.store.records import SlideResult
 from histo_platform.store.results import read_tiles
 from histo_platform.store.study import Study
@@ -61,12 +61,11 @@ def read_published(study: Study, cohorts: Sequence[str] = ()) -> Published:
     with study.writing():
         refresh(study)
         plan = make_plan(study)
-        with open_catalog(study, spare=True) as catalog:
-            rows = catalog.execute("SELECT slide_id FROM slides WHERE status = 'ok'").fetchall()
+        rows = query(study, "SELECT slide_id FROM slides WHERE status = 'ok'")
     names = [cohort.name for cohort in plan.cohorts]
     if unknown := [name for name in cohorts if name not in names]:
         raise SettingsError(f"'{unknown[0]}' is not a cohort. Use one of: {', '.join(names)}.")
-    ok = {slide_id for (slide_id,) in rows}
+    ok = {row["slide_id"] for row in rows}
     chosen = [s for s in plan.slides if s.slide_id in ok and (not cohorts or s.cohort in cohorts)]
     if not chosen:
         raise SettingsError("There is nothing to export yet. `histo run` embeds the slides.")

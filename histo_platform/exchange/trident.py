@@ -9,7 +9,7 @@ import numpy as np
 from histo_platform.exchange.outcome import Outcome
 from histo_platform.exchange.published import Published, PublishedSlide, check_destination
 from histo_platform.slides.scale import MPP_AT_1X
-from histo_platform.store.files import unfinished_beside
+from histo_platform.store.files import replacing
 from histo_platform.store.results import read_embeddings, read_squares
 
 
@@ -17,14 +17,8 @@ def export_h5(published: Published, out: Path, overwrite: bool = False) -> Itera
     targets = [out / f"{slide.name}.h5" for slide in published.slides]
     check_destination(published.study, targets, overwrite)
     for slide, target in zip(published.slides, targets, strict=True):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = unfinished_beside(target)
-        try:
-            with h5py.File(unfinished, "w", locking=False) as file:
-                _write(file, published, slide)
-            unfinished.replace(target)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with replacing(target) as unfinished, h5py.File(unfinished, "w", locking=False) as file:
+            _write(file, published, slide)
         yield Outcome(slide.name, "exported", slide.result.n_tiles)
 
 

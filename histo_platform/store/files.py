@@ -45,10 +45,17 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as unfinished:
+        unfinished.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Write a file that then appears at `path` whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = unfinished_beside(path)
     try:
-        unfinished.write_bytes(content)
+        yield unfinished
         flush_to_disk(unfinished)
         unfinished.replace(path)
     finally:

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from histo_platform.browsing.collection import query
 from histo_platform.browsing.galleries import draw_gallery
 from histo_platform.browsing.sampling import spread_sample
 from histo_platform.pipeline.labelling import undo
 from histo_platform.pipeline.splitting import split_cluster
 from histo_platform.store.models import read_centroids
+from histo_platform.store.reading import query
 
 
 def named(row):

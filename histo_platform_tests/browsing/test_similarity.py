@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from histo_platform.browsing.collection import query, read_collection
+from histo_platform.browsing.collection import read_collection
 from histo_platform.browsing.similarity import TileSearch
+from histo_platform.store.reading import query
 
 ROOM_FOR_ONE_SLIDE = 2_000_000
 
