@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from histo_platform.cli.meter import rough_time
 from histo_platform.cli.options import say
-from histo_platform.cli.progress import rough_time
 from histo_platform.cli.rows import print_rows
 from histo_platform.pipeline.cluster_model import check_frozen
 from histo_platform.pipeline.pace import read_pace

@@ -1,4 +1,4 @@
-"""A progress bar for work that counts images; a line now and then when there is no terminal."""
+"""A progress bar on a terminal, and elsewhere a line now and then."""
 
 import time
 from typing import Self
@@ -6,16 +6,23 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from histo_platform.cli.progress import LINE_EVERY_SECONDS, rough_time
 from histo_platform.wording import printable
+
+LINE_EVERY_SECONDS = 15
+
+
+def rough_time(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, text: str = "") -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         columns = BarColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=self._console, transient=True)
-        self._task = self._bar.add_task("", total=None)
+        self._task = self._bar.add_task(text, total=None)
         self._what, self._start, self._last_line = "", (0.0, 0), time.monotonic()
 
     def __enter__(self) -> Self:
@@ -38,6 +45,10 @@ class Meter:
         if done > self._start[1] and now > self._start[0]:
             rate = (done - self._start[1]) / (now - self._start[0])
             text += f", {rate:,.0f} a second, {rough_time((total - done) / rate)} left"
+        self.show(text, done, total)
+
+    def show(self, text: str, done: float, total: float) -> None:
+        now = time.monotonic()
         self._bar.update(self._task, description=printable(text), completed=done, total=total)
         if not self._console.is_terminal and now - self._last_line > LINE_EVERY_SECONDS:
             self._last_line = now

@@ -1,29 +1,17 @@
-"""The progress bar of `histo run`; a line now and then when the output is not a terminal."""
+"""The progress of `histo run`, in slides and tiles."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Sequence
 from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, TextColumn
-from rich.progress import Progress as Bar
-
+from histo_platform.cli.meter import Meter, rough_time
+from histo_platform.embedding.job import Progress
 from histo_platform.pipeline.ingest import Ingested
 from histo_platform.pipeline.pace import Stopwatch, read_pace
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
-from histo_platform.pipeline.workers.messages import Progress
-from histo_platform.wording import counted, printable
-
-LINE_EVERY_SECONDS = 15
-
-
-def rough_time(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+from histo_platform.wording import counted
 
 
 class SlideProgress(logging.Handler):
@@ -38,27 +26,20 @@ class SlideProgress(logging.Handler):
         self._usual_bytes_per_tile = read_pace(plan).bytes_per_tile
         self._outcomes: Counter[str] = Counter()
         self._stopwatch = Stopwatch()
-        self._last_line = time.monotonic()
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        columns = BarColumn(), TextColumn("{task.description}", markup=False)
-        self._bar = Bar(
-            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
-        )
-        self._task = self._bar.add_task("Loading the encoder", total=None)
+        self._meter = Meter("Loading the encoder")
 
     def __enter__(self) -> Self:
-        self._print(f"{counted(self._n_slides, 'slide')} to process.")
+        self._meter.say(f"{counted(self._n_slides, 'slide')} to process.")
         logging.getLogger("histo_platform").addHandler(self)
-        self._bar.start()
+        self._meter.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
         logging.getLogger("histo_platform").removeHandler(self)
-        if self._console.is_terminal:
-            self._bar.stop()
+        self._meter.__exit__(*exception)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._print(record.getMessage())
+        self._meter.say(record.getMessage())
 
     def on_progress(self, progress: Progress) -> None:
         self._stopwatch.note(progress)
@@ -82,7 +63,7 @@ class SlideProgress(logging.Handler):
             line += (
                 f" {self._stopwatch.tiles:,} tiles at {rate:,.0f} tiles/s on {', '.join(devices)}."
             )
-        self._print(line)
+        self._meter.say(line)
 
     def _open(self, slide_id: str) -> int:
         size = self._unopened.pop(slide_id, 0)
@@ -97,11 +78,4 @@ class SlideProgress(logging.Handler):
         text = f"{self._outcomes.total():,}/{self._n_slides:,} slides, {done:,} tiles"
         if rate := self._stopwatch.tiles_per_second:
             text += f", {rate:,.0f} tiles/s, about {rough_time((total - done) / rate)} left"
-        self._bar.update(self._task, description=text, completed=done, total=max(total, 1))
-        is_due = time.monotonic() - self._last_line > LINE_EVERY_SECONDS
-        if is_due and not self._console.is_terminal:
-            self._last_line = time.monotonic()
-            self._print(text)
-
-    def _print(self, text: str) -> None:
-        self._console.print(printable(text), soft_wrap=True)
+        self._meter.show(text, done, max(total, 1))

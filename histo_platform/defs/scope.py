@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import dagster as dg
 
 from histo_platform.defs.abandoned import alive
+from histo_platform.embedding.job import Progress
 from histo_platform.pipeline.ingest import Ingested
 from histo_platform.pipeline.plan import Plan, make_plan
-from histo_platform.pipeline.workers.messages import Progress
 from histo_platform.pipeline.workers.supervisor import Supervisor
 from histo_platform.store.study import Study, open_study
 

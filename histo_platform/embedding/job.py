@@ -68,3 +68,12 @@ class FailedSlide:
     reason: str
     passing: bool
     """True when the file may be sound and a later attempt may work, as with an unmounted share."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A slide's tiles. With none planned, it only says that the work goes on."""
+
+    key: str
+    done: int = 0
+    planned: int = 0

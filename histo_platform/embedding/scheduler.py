@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from histo_platform.embedding.batches import Part, TileQueue
-from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, SlideJob
+from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, Progress, SlideJob
 from histo_platform.embedding.slide_work import Read, ReadTiles, SlideWork
 from histo_platform.encoders.encoder import Encoder
 from histo_platform.encoders.engine import Engine, Tiles
@@ -31,13 +30,6 @@ OPEN_AHEAD_TILES = 8192
 MOST_OPENERS = 8
 # A part-filled batch waits this long for a read that is slow or stuck.
 PATIENCE_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class Progress:
-    key: str
-    done: int
-    planned: int
 
 
 Message = Progress | EmbeddedSlide | FailedSlide | BaseException | None

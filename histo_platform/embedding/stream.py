@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Generator, Iterable
 
-from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, SlideJob
-from histo_platform.embedding.scheduler import Progress, Scheduler
+from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, Progress, SlideJob
+from histo_platform.embedding.scheduler import Scheduler
 from histo_platform.encoders.encoder import Encoder
 
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from histo_platform.embedding.job import SlideJob
+from histo_platform.embedding.job import Progress, SlideJob
 from histo_platform.errors import require_extra
 from histo_platform.pipeline.imported import an_import, mixing_fault
 from histo_platform.pipeline.pace import read_pace
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.workers.local import LocalWorker
-from histo_platform.pipeline.workers.messages import Assignment, Finished, Progress, Task
+from histo_platform.pipeline.workers.messages import Assignment, Finished, Task
 from histo_platform.pipeline.workers.supervisor import Launch, Supervisor
 from histo_platform.store.files import digest
 from histo_platform.store.records import SlideRecord, commit_record

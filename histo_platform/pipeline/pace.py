@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from histo_platform.embedding.job import Progress
 from histo_platform.machine import cpu_count
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
-from histo_platform.pipeline.workers.messages import Progress
 from histo_platform.store.files import digest, read_json, write_json
 
 # Until there is history: a JPEG slide at 20x, and a small encoder.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, SlideJob
+from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, Progress, SlideJob
 from histo_platform.errors import HistoError, storage_error
 from histo_platform.pipeline.recipe import result_id
 from histo_platform.pipeline.study_encoder import check_pinned
@@ -20,7 +20,6 @@ from histo_platform.pipeline.workers.messages import (
     Finished,
     Log,
     Message,
-    Progress,
     Ready,
     Started,
     Task,

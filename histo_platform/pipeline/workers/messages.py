@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from histo_platform.embedding.job import SlideJob
+from histo_platform.embedding.job import Progress, SlideJob
 from histo_platform.errors import HistoError
 from histo_platform.settings.encoder import EncoderSettings
 from histo_platform.slides.formats import SlideFile
@@ -46,13 +46,6 @@ class Ready:
 
     device: str
     other_devices: list[str]
-
-
-@dataclass(frozen=True)
-class Progress:
-    key: str
-    done: int = 0
-    planned: int = 0
 
 
 @dataclass(frozen=True)

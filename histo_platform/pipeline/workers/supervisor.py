@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from histo_platform.embedding.job import Progress
 from histo_platform.errors import EncoderError, HistoError
 from histo_platform.pipeline.workers.messages import (
     Died,
@@ -15,7 +16,6 @@ from histo_platform.pipeline.workers.messages import (
     Finished,
     Log,
     Message,
-    Progress,
     Ready,
     Started,
     Task,
