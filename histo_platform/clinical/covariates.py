@@ -20,7 +20,6 @@ _TNM = {"margin": {"r0": 0, "r1": 1, "r2": 1}, "lni": {"n0": 0, "pn0": 0, "n1": 
 @dataclass(frozen=True)
 class Problem:
     cell: Cell
-    variable: str
     cause: str
 
 
@@ -47,7 +46,7 @@ class Covariates:
         unmapped = {code for code in codes if value_key(code) not in replacements}
         coded = {cell.text for cell in cells if parse_number(cell.text, decimal) in unmapped}
         cause = "left missing: likely a code for missing"
-        self.problems += [Problem(cell, name, cause) for cell in cells if cell.text in coded]
+        self.problems += [Problem(cell, cause) for cell in cells if cell.text in coded]
         cells = [cell for cell in cells if cell.text not in coded]
 
         def parse(text: str) -> float | None:
@@ -57,7 +56,7 @@ class Covariates:
             return number
 
         limits = f" from {low:,.0f} to {high:,.0f}" if high < float("inf") else ""
-        return self._read(name, cells, parse, f"not a {'whole ' * whole}number{limits}")
+        return self._read(cells, parse, f"not a {'whole ' * whole}number{limits}")
 
     def probabilities(self, name: str) -> dict[str, float]:
         """Percentages if most are above 1. A value on the other scale is then unreadable."""
@@ -72,9 +71,9 @@ class Covariates:
         if "+" in seen:  # Only beside + does a dash mean negative rather than missing.
             cells = self.columns.cells(name, keep=lambda text: _finding_key(text) == "-")
         if value_key(2) in seen and value_key(0) not in seen:
-            return self._read(name, cells, lambda text: None, "coded 1/2, so either could be yes")
+            return self._read(cells, lambda text: None, "coded 1/2, so either could be yes")
         words = _YES_NO | _TNM.get(name, {})
-        return self._read(name, cells, lambda text: words.get(_finding_key(text)), "not yes or no")
+        return self._read(cells, lambda text: words.get(_finding_key(text)), "not yes or no")
 
     def grade_groups(
         self, primary: dict[str, float], secondary: dict[str, float]
@@ -93,7 +92,7 @@ class Covariates:
         sums = {parse_number(cell.text) for cell in self.columns.cells(score)} - {None}
         if sums and sums <= {1, 2, 3, 4, 5} and not any("+" in cell.text for cell in cells):
             cause = "no score is above 5, so these look like grade groups or single patterns"
-            self._read(score, cells, lambda text: None, cause)
+            self._read(cells, lambda text: None, cause)
         else:
             for cell in self.columns.cells(score):
                 if cell.patient_id in groups:
@@ -102,16 +101,16 @@ class Covariates:
                         unused = (
                             f"not used, as the pattern columns give {patterns[0]}+{patterns[1]}"
                         )
-                        self.problems.append(Problem(cell, score, unused))
-            groups |= self._read(score, cells, _group_of_score, cause)
+                        self.problems.append(Problem(cell, unused))
+            groups |= self._read(cells, _group_of_score, cause)
 
         cells = self.columns.cells("grade_group")
-        stated = self._read("grade_group", cells, _stated_group, "not a grade group from 1 to 5")
+        stated = self._read(cells, _stated_group, "not a grade group from 1 to 5")
         for cell in cells:
             implied = groups.get(cell.patient_id)
             if implied and stated.get(cell.patient_id, implied) != implied:
                 cause = f"used, though the Gleason score gives group {implied:g}"
-                self.problems.append(Problem(cell, "grade_group", cause))
+                self.problems.append(Problem(cell, cause))
         return groups | stated
 
     def own_column(self, name: str) -> dict[str, float] | dict[str, str]:
@@ -124,13 +123,11 @@ class Covariates:
         return per_patient(cells, [" ".join(cell.text.casefold().split()) for cell in cells])
 
     def _read(
-        self, name: str, cells: Sequence[Cell], parse: Callable[[str], float | None], cause: str
+        self, cells: Sequence[Cell], parse: Callable[[str], float | None], cause: str
     ) -> dict[str, float]:
         parsed = {text: parse(text) for text in {cell.text for cell in cells}}
         self.problems += [
-            Problem(cell, name, f"left missing: {cause}")
-            for cell in cells
-            if parsed[cell.text] is None
+            Problem(cell, f"left missing: {cause}") for cell in cells if parsed[cell.text] is None
         ]
         return per_patient(cells, [parsed[cell.text] for cell in cells])
 

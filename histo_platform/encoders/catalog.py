@@ -16,7 +16,6 @@ class BuiltIn:
     licence: str
     """Of the repository that publishes the weights."""
     normalize: Literal["slide", "model"]
-    description: str
 
 
 _DROPBOX = "https://dl.dropboxusercontent.com/s"
@@ -29,7 +28,6 @@ BUILT_IN = {
         address=f"{_DROPBOX}/tbff9wslc8p7ie3/prostate_small.pth?dl=0",
         licence="Apache-2.0",
         normalize="slide",
-        description="HistoEncoder's XCiT-S12, trained on prostate tissue",
     ),
     "prostate-m": BuiltIn(
         architecture="xcit_medium_24_p16_224",
@@ -37,7 +35,6 @@ BUILT_IN = {
         address=f"{_DROPBOX}/k1fr09x5auki8sp/prostate_medium.pth?dl=0",
         licence="Apache-2.0",
         normalize="slide",
-        description="HistoEncoder's XCiT-M24, trained on prostate tissue",
     ),
     "natural-s": BuiltIn(
         architecture="xcit_small_12_p16_224",
@@ -45,7 +42,6 @@ BUILT_IN = {
         address=f"{_DINO}/dino_xcit_small_12_p16_pretrain/dino_xcit_small_12_p16_pretrain.pth",
         licence="Apache-2.0",
         normalize="model",
-        description="DINO's XCiT-S12, trained on photographs",
     ),
     "natural-m": BuiltIn(
         architecture="xcit_medium_24_p16_224",
@@ -53,7 +49,6 @@ BUILT_IN = {
         address=f"{_DINO}/dino_xcit_medium_24_p16_pretrain/dino_xcit_medium_24_p16_pretrain.pth",
         licence="Apache-2.0",
         normalize="model",
-        description="DINO's XCiT-M24, trained on photographs",
     ),
     "dino-vit-s": BuiltIn(
         architecture="vit_small_patch16_224.dino",
@@ -61,7 +56,6 @@ BUILT_IN = {
         address=f"{HUB_PREFIX}timm/vit_small_patch16_224.dino",
         licence="Apache-2.0",
         normalize="model",
-        description="DINO's ViT-S/16, trained on photographs",
     ),
 }
 

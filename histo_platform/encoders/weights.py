@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 30
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def locate_weights(name: str, weights: str | Path | None = None, download: bool = True) -> Path:
+def locate_weights(name: str, weights: str | Path | None = None) -> Path:
     """The file that holds the weights. A file already on disk is used without a network call.
 
     Built-in encoders and explicit files are located without importing torch.
@@ -36,8 +36,8 @@ def locate_weights(name: str, weights: str | Path | None = None, download: bool 
     address, hub_files = _published_at(name)
     try:
         if address.startswith(HUB_PREFIX):
-            return hub_file(address, hub_files, download)
-        return _url_file(address, download)
+            return hub_file(address, hub_files)
+        return _url_file(address)
     except (OSError, http.client.HTTPException) as error:
         raise unavailable(name, f"they could not be fetched from {address} ({error})") from error
 
@@ -60,7 +60,7 @@ def unknown_encoder(name: str) -> EncoderError:
     return EncoderError(f"There is no encoder named {name!r}. Use {other_encoders(name)}.")
 
 
-def hub_file(address: str, filenames: tuple[str, ...], download: bool = True) -> Path:
+def hub_file(address: str, filenames: tuple[str, ...]) -> Path:
     """The first of `filenames` that a Hugging Face repository has; raises OSError if none."""
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
@@ -74,8 +74,6 @@ def hub_file(address: str, filenames: tuple[str, ...], download: bool = True) ->
             )
             if isinstance(cached, str):
                 return Path(cached)
-        if not download:
-            raise FileNotFoundError("not downloaded yet")
         for filename in filenames:
             try:
                 return Path(
@@ -111,19 +109,17 @@ def _published_at(name: str) -> tuple[str, tuple[str, ...]]:
     raise unavailable(name, "timm knows of none")
 
 
-def _url_file(url: str, download: bool) -> Path:
+def _url_file(url: str) -> Path:
     # torch.hub's own folder, so that weights fetched by other tools are found.
     torch_home = Path(os.environ.get("TORCH_HOME") or cache_home() / "torch").expanduser()
     path = torch_home / "hub" / "checkpoints" / PurePosixPath(urlsplit(url).path).name
     if not path.is_file():
-        if not download:
-            raise FileNotFoundError("not downloaded yet")
         _download(url, path)
     return path
 
 
 def _download(url: str, path: Path) -> None:
-    """`path` appears only once it is whole."""
+    """`path` appears only once it is whole. Unlike torch.hub, this refuses an error page."""
     log.info("Downloading %s to %s", url, path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with (

@@ -1,7 +1,6 @@
 """A cohort's report: one self-contained page, with its figures beside it as SVG."""
 
 import base64
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,10 +19,6 @@ from histo_platform.reports.verdicts import Row, Tables, rows_of
 
 __all__ = ["Methods", "Report", "write_report"]
 
-FIGURES = (
-    *("comparison", "calibration", "kaplan_meier", "cumulative_incidence", "forest"),
-    *("validation_calibration", "purity", "purity_curve"),
-)
 MAX_GALLERIES = 18
 MAX_TILES = 16
 
@@ -46,7 +41,7 @@ def write_report(
     synthetic: bool = False,
     exploratory: bool = False,
 ) -> Report:
-    """`sample_tiles` gives JPEGs of a cluster or label, by its name."""
+    """Into a new folder. `sample_tiles` gives JPEGs of a cluster or label, by its name."""
     with drawing.house_style():
         pictures = {name: drawing.save(figure, synthetic) for name, figure in _figures(tables)}
     on_purity = purity.purity_sentences(tables)
@@ -75,12 +70,9 @@ def write_report(
         tile_microns=methods.tiles.size * methods.tiles.mpp,
     )
     folder.mkdir(parents=True, exist_ok=True)
-    for name in FIGURES:
-        if name in pictures:
-            _replace(folder / f"{name}.svg", pictures[name].svg)
-        else:
-            (folder / f"{name}.svg").unlink(missing_ok=True)
-    _replace(folder / "index.html", page.encode())
+    for name, picture in pictures.items():
+        (folder / f"{name}.svg").write_bytes(picture.svg)
+    (folder / "index.html").write_bytes(page.encode())
     figures = {name: picture.png for name, picture in pictures.items()}
     return Report(folder / "index.html", sentences + on_purity, figures)
 
@@ -153,10 +145,3 @@ def _number(value: float | None, style: str = ".3f") -> str:
     if value is None:
         return "\N{EN DASH}"
     return f"{value:.1e}" if isinstance(value, float) and abs(value) >= 1e5 else f"{value:{style}}"
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """A reader never sees half a file."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(content)
-    draft.replace(path)

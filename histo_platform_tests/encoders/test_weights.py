@@ -90,11 +90,11 @@ def test_weights_are_downloaded_once_into_torchs_own_folder(server, tmp_path):
         ("natural-s", "dino_xcit_small_12_p16_pretrain.pth"),
     ],
 )
-def test_a_file_put_there_by_hand_is_used(name, file, tmp_path):
+def test_a_file_put_there_by_hand_is_used(name, file, server, tmp_path):
     path = tmp_path / "torch/hub/checkpoints" / file
     path.parent.mkdir(parents=True)
     path.write_bytes(CONTENT)
-    assert locate_weights(name, download=False) == path
+    assert locate_weights(name) == path and server.requests == []
 
 
 @pytest.mark.parametrize(
@@ -112,13 +112,6 @@ def test_a_failed_download_leaves_nothing_and_names_the_ways_out(
     with pytest.raises(EncoderError, match=f"{cause}.*weights =.*dino-vit-s"):
         load_encoder("prostate-s")
     assert list((tmp_path / "torch/hub/checkpoints").iterdir()) == []
-
-
-def test_looking_without_downloading_makes_no_request(server):
-    for name in ("prostate-s", "dino-vit-s"):
-        with pytest.raises(EncoderError, match="not downloaded"):
-            locate_weights(name, download=False)
-    assert server.requests == []
 
 
 @pytest.mark.parametrize(

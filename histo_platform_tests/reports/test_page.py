@@ -75,8 +75,7 @@ def test_users_text_stays_text(full):
     assert AWKWARD in "".join(svg.itertext())
 
 
-def test_without_a_model_the_page_says_why_and_old_figures_go(tmp_path):
-    (tmp_path / "forest.svg").write_text("from an earlier run")
+def test_without_a_model_the_page_says_why_and_has_no_figure(tmp_path):
     written, page = report(tmp_path, simulate(0, 6, 8))
     assert written.sentences[0].startswith("No survival model was fitted")
     assert "at least 20 patients" in page and "Synthetic" not in page
