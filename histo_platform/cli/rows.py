@@ -52,20 +52,30 @@ def _json_value(value: Any) -> Any:
 def _print_table(columns: Sequence[str], rows: list[Sequence[Any]]) -> None:
     shown = rows[:MOST_TABLE_ROWS]
     cells = [[_table_cell(value) for value in row] for row in [columns, *shown]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     is_number = [
         any(isinstance(row[index], int | float | Decimal) for row in shown)
         for index in range(len(columns))
     ]
     cells.insert(1, ["-" * min(width, 60) for width in widths])
     for row in cells:
+        gaps = (" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
         padded = (
-            cell.rjust(width) if right else cell.ljust(width)
-            for cell, width, right in zip(row, widths, is_number, strict=True)
+            gap + cell if right else cell + gap
+            for cell, gap, right in zip(row, gaps, is_number, strict=True)
         )
         click.echo("  ".join(padded).rstrip())
     if len(rows) > len(shown):
         click.echo(f"Only the first {len(shown):,} rows; --format csv prints all.", err=True)
+
+
+def _width(text: str) -> int:
+    """In a terminal's cells. Most tables are ASCII, and need not wait for the import."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def _table_cell(value: Any) -> str:
