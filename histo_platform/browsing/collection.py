@@ -20,7 +20,7 @@ from histo_platform.store.places import result_folder
 from histo_platform.store.reading import query
 from histo_platform.store.records import read_record
 from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings, read_squares
-from histo_platform.store.snapshots import published_summary
+from histo_platform.store.snapshots import Summary, published_summary
 from histo_platform.store.study import Study
 
 Row = dict[str, Any]
@@ -122,7 +122,7 @@ class Tile:
 @dataclass(frozen=True, eq=False)
 class Collection:
     study: Study
-    summary: Row
+    summary: Summary
     """Empty until the study has been published."""
     slides: dict[str, EmbeddedFile]
     """By `slide_id`, in order of cohort and file."""

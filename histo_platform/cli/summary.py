@@ -1,12 +1,11 @@
 """Where a study stands: a row for each cohort, then whatever needs a person's attention."""
 
-from typing import Any
-
 import click
 
 from histo_platform.cli.rows import print_rows
 from histo_platform.pipeline.classifying.applied import current_scorings, unscored
 from histo_platform.pipeline.plan import CohortPlan, Plan
+from histo_platform.store.snapshots import CohortSummary
 from histo_platform.wording import counted, printable
 
 _STATUSES = ("ok", "empty", "failed", "duplicate")
@@ -45,7 +44,7 @@ def has_faults(plan: Plan) -> bool:
     )
 
 
-def _published(plan: Plan, cohort: CohortPlan) -> dict[str, Any]:
+def _published(plan: Plan, cohort: CohortPlan) -> CohortSummary:
     return plan.published["cohorts"].get(cohort.name, {}) if plan.published else {}
 
 

@@ -6,14 +6,13 @@ Tables are published from here alone, which is why they always agree with one an
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from histo_platform.errors import HistoError, storage_error
 from histo_platform.pipeline import cohort_steps
 from histo_platform.pipeline.annotating import annotate_cohort, purity_step
 from histo_platform.pipeline.assigning import assign_slides
 from histo_platform.pipeline.cluster_model import ModelUpdate, update_model
-from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.pipeline.cohort_state import CohortState, Step
 from histo_platform.pipeline.plan import CohortPlan, Plan, make_plan
 from histo_platform.pipeline.publication import publish_study
 from histo_platform.pipeline.regions import attach_regions
@@ -22,6 +21,7 @@ from histo_platform.pipeline.roster import make_roster, usable
 from histo_platform.store.cohort_tables import Stored
 from histo_platform.store.models import ClusterModel, read_state
 from histo_platform.store.records import remove_record
+from histo_platform.store.snapshots import Summary
 from histo_platform.store.study import Study
 from histo_platform.wording import unexpected
 
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 class Analysis:
     clusters: ModelUpdate
     cohorts: dict[str, CohortState]
-    summary: dict[str, Any]
+    summary: Summary
     """As published beside the catalog."""
 
 
@@ -118,7 +118,7 @@ def _validate_and_report(
     _attempt(cohort, "reports", lambda: cohort_steps.report_step(study, cohort, model, review))
 
 
-def _attempt(cohort: CohortState, step: str, run: Callable[[], Stored | None]) -> None:
+def _attempt(cohort: CohortState, step: Step, run: Callable[[], Stored | None]) -> None:
     """One cohort's fault must not keep the others' tables from being published."""
     try:
         stored = run()

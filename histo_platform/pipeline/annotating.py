@@ -66,7 +66,7 @@ def purity_step(study: Study, cohort: CohortState, tree_id: str) -> Stored | Non
     annotated = [
         (entry.result.result_id, stored)
         for entry in usable(cohort.roster)
-        if (stored := cohort.steps.get(_step_of(entry))) and stored.facts["n_tiles"]
+        if (stored := cohort.parts.get(_part_of(entry))) and stored.facts["n_tiles"]
     ]
     if not annotated:
         return None
@@ -84,7 +84,7 @@ def purity_step(study: Study, cohort: CohortState, tree_id: str) -> Stored | Non
     return stored_or_computed(study, inputs, compute)
 
 
-def _step_of(entry: Entry) -> str:
+def _part_of(entry: Entry) -> str:
     return f"annotations of {entry.slide.slide_id}"
 
 
@@ -105,7 +105,7 @@ def _annotate(
         stored = stored_or_computed(study, inputs, partial(_label, study, entry, paths[0]))
     except HistoError as error:
         return "failed", str(error).replace("cohorts.NAME.", f"cohorts.{cohort.name}."), 0
-    cohort.steps[_step_of(entry)] = stored
+    cohort.parts[_part_of(entry)] = stored
     remarks = ", ".join(stored.facts["remarks"])
     return "ok", f"Left out: {remarks}." if remarks else None, stored.facts["n_tiles"]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +12,18 @@ from histo_platform.pipeline.plan import CohortPlan
 from histo_platform.pipeline.roster import Entry
 from histo_platform.store.assignments import Counts
 from histo_platform.store.cohort_tables import Stored
+
+Step = Literal[
+    "annotation_files",
+    "tile_annotations",
+    "patients",
+    "cluster_fractions",
+    "label_fractions",
+    "purity",
+    "survival_models",
+    "validation",
+    "reports",
+]
 
 
 @dataclass
@@ -20,8 +33,10 @@ class CohortState:
     notes: list[str]
     faults: dict[str, str] = field(default_factory=dict)
     """By step: what the user must mend before it can run."""
-    steps: dict[str, Stored] = field(default_factory=dict)
+    steps: dict[Step, Stored] = field(default_factory=dict)
     """By step: what it stored."""
+    parts: dict[str, Stored] = field(default_factory=dict)
+    """What is stored slide by slide: cores, regions and annotations."""
     counts: dict[str, Counts] = field(default_factory=dict)
     """By result: its tiles in each cluster."""
     core_patients: dict[str, dict[int, str]] = field(default_factory=dict)

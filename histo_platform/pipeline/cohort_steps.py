@@ -12,7 +12,7 @@ import histo_platform
 from histo_platform.clustering.fractions import pool_fractions
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline import outcomes
-from histo_platform.pipeline.cohort_state import CohortState
+from histo_platform.pipeline.cohort_state import CohortState, Step
 from histo_platform.pipeline.plan import ANALYSIS_VERSION
 from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import usable
@@ -139,10 +139,10 @@ def validation_step(
 def report_step(study: Study, cohort: CohortState, model: ClusterModel, review: Review) -> Stored:
     settings = study.settings
     synthetic = settings.cohort(cohort.name).synthetic
-    names = (
-        ["patients", "survival_models", "validation"] if "survival_models" in cohort.steps else []
-    )
-    sources = [cohort.steps[name] for name in [*names, "purity"] if name in cohort.steps]
+    names: list[Step] = ["purity"]
+    if "survival_models" in cohort.steps:
+        names = ["patients", "survival_models", "validation", "purity"]
+    sources = [cohort.steps[name] for name in names if name in cohort.steps]
 
     imported = [bool(e.slide.record and e.slide.record.imported) for e in usable(cohort.roster)]
 

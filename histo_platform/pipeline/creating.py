@@ -9,6 +9,7 @@ from histo_platform.errors import SettingsError, storage_error
 from histo_platform.settings.template import commented_settings
 from histo_platform.store.catalog import Contents
 from histo_platform.store.publishing import publish
+from histo_platform.store.snapshots import Summary
 from histo_platform.store.study import SETTINGS_FILE, Study, open_study
 
 
@@ -22,7 +23,7 @@ def create_study(folder: Path, chosen: Mapping[str, Mapping[str, Any]]) -> Study
         study = open_study(folder)
         with study.writing():
             if not study.catalog.exists():
-                nothing_yet: dict[str, Any] = {
+                nothing_yet: Summary = {
                     "shared_id": None,
                     "waiting_for": None,
                     "warning": None,

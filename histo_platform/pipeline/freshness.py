@@ -1,12 +1,16 @@
 """Whether the published tables lag behind the study. Quick when they do not."""
 
 from contextlib import suppress
-from typing import Any
 
 from histo_platform.clinical.files import clinical_files
 from histo_platform.errors import HistoError
 from histo_platform.store.files import hash_files
-from histo_platform.store.snapshots import has_edits_to_carry, published_summary, settings_id
+from histo_platform.store.snapshots import (
+    CohortSummary,
+    has_edits_to_carry,
+    published_summary,
+    settings_id,
+)
 from histo_platform.store.study import Study
 
 
@@ -34,7 +38,7 @@ def _settings_matter(study: Study) -> bool:
     return True
 
 
-def _clinical_has_changed(study: Study, name: str, cohort: dict[str, Any]) -> bool:
+def _clinical_has_changed(study: Study, name: str, cohort: CohortSummary) -> bool:
     paths = clinical_files(study.cohort_folder(name), study.settings.cohort(name).clinical)
     with suppress(OSError):  # A run names the file that cannot be read.
         return bool(cohort["clinical_hash"] != (hash_files(paths) if paths else None))

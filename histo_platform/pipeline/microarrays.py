@@ -40,7 +40,7 @@ def credit_microarrays(study: Study, cohort: CohortState, settings: TmaSettings)
             *(settings.model_dump(), [sheet.name for sheet in sheets], hash_files(sheets)),
         ]
         stored = stored_or_computed(study, inputs, partial(_credit, study, entry, settings, files))
-        cohort.steps[f"cores of {slide.slide_id}"] = stored
+        cohort.parts[f"cores of {slide.slide_id}"] = stored
         picture = f"tma/{slide.file}.jpg"
         cohort.report_files[picture] = stored.folder / _OVERVIEW
         if fault := stored.facts.get("fault"):

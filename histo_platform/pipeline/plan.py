@@ -27,7 +27,12 @@ from histo_platform.store.label_log import Edit, read_edits
 from histo_platform.store.models import ModelState, read_model, read_state
 from histo_platform.store.records import SlideRecord, read_records
 from histo_platform.store.regions import read_region_sets
-from histo_platform.store.snapshots import has_edits_to_carry, last_summary, published_summary
+from histo_platform.store.snapshots import (
+    Summary,
+    has_edits_to_carry,
+    last_summary,
+    published_summary,
+)
 from histo_platform.store.study import Study
 from histo_platform.tma.sheet_files import layout_files
 
@@ -112,7 +117,7 @@ class Plan:
         return digest(classifiers_stamp(self.study), pretraining_stamp(self.study))
 
     @cached_property
-    def published(self) -> dict[str, Any] | None:
+    def published(self) -> Summary | None:
         return published_summary(self.study)
 
     def stale_cohorts(self) -> list[CohortPlan]:

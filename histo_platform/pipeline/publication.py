@@ -1,44 +1,45 @@
 """From what the steps found to the catalog's contents, the report folders and a summary."""
 
-import filecmp
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
 from histo_platform.encoders.catalog import built_in_dim
 from histo_platform.pipeline.classifying.rows import classifier_rows, prediction_places
-from histo_platform.pipeline.cluster_checks import clusters_follow_origin, far_from_centroids
+from histo_platform.pipeline.cluster_checks import clusters_follow_origin
 from histo_platform.pipeline.cluster_model import ModelUpdate
 from histo_platform.pipeline.cluster_rows import cluster_rows, history_rows
 from histo_platform.pipeline.cohort_state import CohortState
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.pretraining_rows import pretraining_rows
+from histo_platform.pipeline.report_folders import place_reports
 from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import Entry, usable
 from histo_platform.pipeline.suggestions import suggest_labels
+from histo_platform.pipeline.summary import cohort_summary, faults_in
 from histo_platform.store import places
 from histo_platform.store.catalog import Contents
 from histo_platform.store.classifiers import read_scores
 from histo_platform.store.code_version import code_version
-from histo_platform.store.files import write_bytes
 from histo_platform.store.models import ClusterModel, Coverage, write_coverage
 from histo_platform.store.publishing import publish
-from histo_platform.store.snapshots import last_summary
-from histo_platform.store.study import Study
+from histo_platform.store.snapshots import Summary
 
 Row = dict[str, Any]
 
 
 def publish_study(
     plan: Plan, clusters: ModelUpdate, review: Review, cohorts: list[CohortState]
-) -> Row:
+) -> Summary:
     study, model = plan.study, clusters.model
     training_id = plan.training_id  # Before the rows are read: training writes without the lock.
     entries = [entry for cohort in cohorts for entry in cohort.roster]
     results = [entry.result for entry in usable(entries)]
     result_ids = list(dict.fromkeys(result.result_id for result in results))
-    stored = [step for cohort in cohorts for step in cohort.steps.values()]
+    stored = [
+        step for cohort in cohorts for step in (*cohort.parts.values(), *cohort.steps.values())
+    ]
     coverage = Coverage(
         review.tree_id, {e.slide.content_hash or "": e.result.result_id for e in usable(entries)}
     )
@@ -77,28 +78,23 @@ def publish_study(
         **pretraining_rows(study),
     }
     dim = results[0].dim if results else built_in_dim(study.settings.encoder.name)
-    summary = {
+    summary: Summary = {
         "shared_id": plan.shared_id,
         "training_id": training_id,
-        "model_id": model and model.model_id,
+        "model_id": model.model_id if model else None,
         "tree_id": review.tree_id,
         "last_edit": len(plan.edits),
         "waiting_for": clusters.waiting_for,
-        "warning": model and clusters_follow_origin(cohorts, len(review.leaves)),
-        "cohorts": {cohort.name: _summary(cohort, model) for cohort in cohorts},
+        "warning": clusters_follow_origin(cohorts, len(review.leaves)) if model else None,
+        "cohorts": {cohort.name: cohort_summary(cohort, model) for cohort in cohorts},
     }
-    if plan.needs_publishing() or _faults(summary) != _faults(plan.published):
-        _place_reports(study, cohorts)
+    if plan.needs_publishing() or faults_in(summary) != faults_in(plan.published):
+        place_reports(study, cohorts)
         if model:
             write_coverage(study, model.model_id, coverage)
         uses = [*of_slides, *assigned, *predicted, *(step.place for step in stored)]
         publish(study, Contents(dim, rows, files), summary, uses)
     return summary
-
-
-def _faults(summary: Row | None) -> list[dict[str, str]]:
-    """A step that failed is tried again whenever its cohort is, and may then work."""
-    return [cohort["faults"] for cohort in summary["cohorts"].values()] if summary else []
 
 
 def _slide_row(entry: Entry) -> Row:
@@ -137,36 +133,3 @@ def _cohort_provenance(plan: Plan, model: ClusterModel | None, cohort: CohortSta
         "clinical_hash": cohort.plan.clinical_hash,
         "code_version": last_step.code_version if last_step else code_version(),
     }
-
-
-def _summary(cohort: CohortState, model: ClusterModel | None) -> Row:
-    fractions, report = cohort.steps.get("cluster_fractions"), cohort.steps.get("reports")
-    return {
-        "inputs_id": cohort.plan.inputs_id,
-        "clinical_hash": cohort.plan.clinical_hash,
-        "out_of": cohort.plan.vanished.out_of,
-        "had_pending": bool(cohort.plan.pending),
-        "slides": Counter(entry.status for entry in cohort.roster),
-        "tiles": sum(entry.result.n_tiles for entry in usable(cohort.roster)),
-        "patients": fractions.facts["patients"] if fractions else 0,
-        "failed": {e.slide.file: e.reason for e in cohort.roster if e.status == "failed"},
-        "held": cohort.plan.held_warning,
-        "faults": cohort.faults,
-        "notes": cohort.notes,
-        "warning": model and far_from_centroids(cohort, model),
-        "findings": report.facts["sentences"] if report else [],
-        "report_files": list(cohort.report_files),
-    }
-
-
-def _place_reports(study: Study, cohorts: list[CohortState]) -> None:
-    """A report that no longer holds is taken away; files that people put beside it are left."""
-    current = {cohort.name: cohort.report_files for cohort in cohorts}
-    for name, earlier in (last_summary(study) or {"cohorts": {}})["cohorts"].items():
-        for file in set(earlier["report_files"]).difference(current.get(name, ())):
-            (study.report_folder(name) / file).unlink(missing_ok=True)
-    for name, files in current.items():
-        for file, source in files.items():
-            target = study.report_folder(name) / file
-            if not (target.exists() and filecmp.cmp(source, target, shallow=False)):
-                write_bytes(target, source.read_bytes())

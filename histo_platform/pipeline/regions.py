@@ -26,7 +26,7 @@ def attach_regions(study: Study, cohort: CohortState) -> None:
         for part in parts:
             holds = part["encoder"] == encoder and _is_same_scan(slides.get(part["file"]), part)
             if holds and (stored := find_stored(study, part["inputs"])):
-                cohort.steps[f"regions {stored.id}"] = stored
+                cohort.parts[f"regions {stored.id}"] = stored
             else:
                 hidden += part["n_regions"]
         if hidden:

@@ -18,7 +18,13 @@ from histo_platform.store.files import (
     unfinished_beside,
     write_json,
 )
-from histo_platform.store.snapshots import Snapshot, is_open, settings_id, snapshots
+from histo_platform.store.snapshots import (
+    Snapshot,
+    Summary,
+    is_open,
+    settings_id,
+    snapshots,
+)
 from histo_platform.store.study import Study
 
 logger = logging.getLogger(__name__)
@@ -28,7 +34,7 @@ _ALWAYS_KEPT = 3
 _DATABASE = "histo"
 
 
-def publish(study: Study, contents: Contents, summary: dict[str, Any], uses: Sequence[str]) -> None:
+def publish(study: Study, contents: Contents, summary: Summary, uses: Sequence[str]) -> None:
     """The caller holds the writer's lock. `uses` lists the stored folders that the tables read."""
     _adopt_plain_file(study)
     earlier = snapshots(study)

@@ -6,10 +6,46 @@ a summary of what was published, and the list of stored files that its tables us
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from histo_platform.store.files import digest, read_json
 from histo_platform.store.study import CATALOG_FILE, Study
+
+
+class CohortSummary(TypedDict, total=False):
+    inputs_id: str
+    clinical_hash: str | None
+    out_of: int
+    """The size that vanished slides are counted against."""
+    had_pending: bool
+    slides: dict[str, int]
+    """By status."""
+    tiles: int
+    patients: int
+    failed: dict[str, str | None]
+    """The reason, by file."""
+    held: str | None
+    faults: dict[str, str]
+    notes: list[str]
+    warning: str | None
+    findings: list[str]
+    report_files: list[str]
+
+
+class Summary(TypedDict, total=False):
+    """What was published, for commands and sensors that must not open the catalog."""
+
+    shared_id: str | None
+    training_id: str
+    settings_id: str
+    root: str
+    number: str
+    model_id: str | None
+    tree_id: str
+    last_edit: int
+    waiting_for: str | None
+    warning: str | None
+    cohorts: dict[str, CohortSummary]
 
 
 @dataclass(frozen=True)
@@ -55,12 +91,12 @@ def snapshots(study: Study) -> list[Snapshot]:
     return [Snapshot(folder) for folder in sorted(folders)]
 
 
-def last_summary(study: Study) -> dict[str, Any] | None:
+def last_summary(study: Study) -> Summary | None:
     summaries = (read_json(snapshot.summary_file) for snapshot in reversed(snapshots(study)))
     return next(filter(None, summaries), None)
 
 
-def published_summary(study: Study) -> dict[str, Any] | None:
+def published_summary(study: Study) -> Summary | None:
     """What `histo.duckdb` shows; None when it is missing, or was built for another place."""
     existing = snapshots(study)
     if not existing or study.catalog.resolve() != existing[-1].file.resolve():
