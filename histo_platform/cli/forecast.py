@@ -62,7 +62,7 @@ def _is_stored(study: Study, slide: PlannedSlide, stamps: dict[tuple[int, int], 
 
 
 def _why_stale(plan: Plan, cohort: CohortPlan) -> str:
-    shown = plan.published and plan.published["cohorts"].get(cohort.name)
+    shown = plan.published["cohorts"].get(cohort.name) if plan.published else None
     if not plan.published or not shown:
         return "not published here yet"
     if plan.published["shared_id"] != plan.shared_id:

@@ -73,7 +73,8 @@ def _cohort_lines(plan: Plan, cohort: CohortPlan) -> list[str]:
 def _classifier_lines(plan: Plan) -> list[str]:
     lines = [f"Error: {fault}" for fault in current_scorings(plan.study, plan.space)[1]]
     return lines + [
-        f"{scoring.name} has yet to score {counted(len(slides), 'slide')}, such as {slides[0].file}."
+        f"{scoring.name} has yet to score {counted(len(slides), 'slide')}, "
+        f"such as {slides[0].file}."
         for scoring, slides in unscored(plan)
     ]
 
