@@ -9,11 +9,11 @@ from histo_platform.errors import SlideError
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.slides.levels import Box, average_down
 from histo_platform.slides.limits import MAX_GRID_TILES
-from histo_platform.slides.overview import read_overview
+from histo_platform.slides.overview import Overview, overview_downsample, read_overview
 from histo_platform.slides.quality import check_corrupt_share, corrupt_shares
 from histo_platform.slides.scale import check_fine_enough
 from histo_platform.slides.slide import Slide
-from histo_platform.slides.tissue import find_tissue
+from histo_platform.slides.tissue import Masks, find_tissue
 
 MAX_MASK_TILE_PX = 32
 """In a finer picture, colour rules would meet single nuclei and the sensor's noise."""
@@ -48,17 +48,26 @@ class TileGrid(Squares):
     """Why there is no tile, if there is none."""
 
 
-def plan_tiles(slide: Slide, settings: TileSettings) -> TileGrid:
+Seen = dict[int, tuple[Overview, dict[int, Masks]]]
+"""One slide's overviews by downsample, each with its masks by how much coarser they are."""
+
+
+def plan_tiles(slide: Slide, settings: TileSettings, seen: Seen | None = None) -> TileGrid:
+    """Given the same `seen`, empty at first, several grids of a slide share what they can."""
     check_fine_enough(slide.mpp * slide.levels[0].downsample[0], settings.mpp)
     size = round(settings.size * settings.mpp / slide.mpp)
     x, y = _candidates(slide, size, max(1, round(size * (1 - settings.overlap))))
 
-    overview = read_overview(slide, size)
+    seen = {} if seen is None else seen
+    if (downsample := overview_downsample(slide, size)) not in seen:
+        seen[downsample] = read_overview(slide, downsample), {}
+    overview, by_factor = seen[downsample]
     factor = 1
     while size / (overview.downsample * factor) > MAX_MASK_TILE_PX:
         factor *= 2
-    masks = find_tissue(average_down(overview.pixels, factor))
-    scale = overview.downsample * factor
+    if factor not in by_factor:
+        by_factor[factor] = find_tissue(average_down(overview.pixels, factor))
+    masks, scale = by_factor[factor], overview.downsample * factor
     tissue = _shares(masks.stained if settings.max_pen == 1 else masks.tissue, x, y, size, scale)
     pen = _shares(masks.pen, x, y, size, scale)
 

@@ -26,12 +26,16 @@ class Overview:
     """Level-0 areas that no level shows, so that nobody knows whether they are tissue."""
 
 
-def read_overview(slide: Slide, tile_px: int) -> Overview:
+def overview_downsample(slide: Slide, tile_px: int) -> int:
     """Fine enough to judge tiles of `tile_px` level-0 pixels, and to look at."""
     coarsest = min(tile_px / MIN_TILE_SIDE_PX, max(slide.width, slide.height) / MIN_LONG_SIDE_PX)
     downsample = 2 ** max(0, math.floor(math.log2(coarsest)))
     while slide.width * slide.height > MAX_OVERVIEW_PX * downsample**2:
         downsample *= 2
+    return downsample
+
+
+def read_overview(slide: Slide, downsample: int) -> Overview:
     extent = Box(0, 0, slide.width, slide.height).scaled(1 / downsample, 1 / downsample)
     pixels = np.full((extent.height, extent.width, 3), BACKGROUND, np.uint8)
 

@@ -6,6 +6,9 @@ import pytest
 import tifffile
 from PIL import Image
 
+from histo_platform.settings.tiles import TileSettings
+from histo_platform.slides.grid import plan_tiles
+from histo_platform.slides.opening import open_slide
 from histo_platform.slides.overlay import draw_overlay
 from histo_platform_tests.slide_files import (
     GLASS,
@@ -150,3 +153,14 @@ def test_the_overlay_outlines_kept_tiles_in_green_and_dropped_ones_in_orange(til
     assert max(picture.shape) <= 1024
     assert kept[1] > kept[0] + 20
     assert dropped[0] > dropped[1] > dropped[2] + 40
+
+
+def test_grids_that_share_a_look_at_the_slide_are_as_if_planned_apart(tmp_path):
+    seen = {}
+    with open_slide(write_slide(tmp_path / "a.tiff", section_on_glass(3, 4))) as slide:
+        for size, mpp in [(224, 0.5), (200, 0.5), (224, 1.0), (10, 0.5)]:
+            settings = TileSettings().model_copy(update={"size": size, "mpp": mpp})
+            shared, apart = plan_tiles(slide, settings, seen), plan_tiles(slide, settings)
+            assert len(apart)
+            np.testing.assert_equal(vars(shared), vars(apart))
+    assert {downsample: len(masks) for downsample, (_, masks) in seen.items()} == {2: 2, 1: 1}
