@@ -26,6 +26,17 @@ def test_neighbours_match_scikit_learn_across_blocks_and_from_disk(tmp_path, mon
     assert found == pytest.approx(peer.predict_proba(vectors[asked].astype(float)))
 
 
+def test_a_reference_kept_in_part_gives_every_slide_the_same_neighbours(monkeypatch):
+    monkeypatch.setattr(knn, "REFERENCE_BLOCK", 16)
+    monkeypatch.setattr(knn, "KEPT_BYTES", 40 * 12 * 4)
+    random, kept = np.random.default_rng(0), {}
+    reference, labels = random.normal(size=(100, 12)), random.integers(3, size=100)
+    for slide in random.normal(size=(3, 30, 12)):
+        afresh = knn.neighbour_shares(reference, labels, slide, 3)
+        assert np.array_equal(knn.neighbour_shares(reference, labels, slide, 3, kept=kept), afresh)
+    assert list(kept) == [0, 16]
+
+
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_auroc_matches_scikit_learn_with_ties(n_classes):
     random = np.random.default_rng(0)

@@ -11,6 +11,8 @@ from histo_platform.training.classifiers.vectors import Vectors
 K = 20
 QUERY_BLOCK = 4096
 REFERENCE_BLOCK = 8192
+KEPT_BYTES = 256 * 2**20
+"""Of the reference, ready for use. For a biopsy, readying it costs as much as the search."""
 
 
 def neighbour_shares(
@@ -23,12 +25,14 @@ def neighbour_shares(
     reference_rows: np.ndarray | None = None,
     query_rows: np.ndarray | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
+    kept: dict[int, torch.Tensor] | None = None,
 ) -> np.ndarray:
     """Each class's share of a query's `k` neighbours: float32 (queries, n_classes).
 
     Args:
         labels: The class number of every row of `reference`.
         reference_rows, query_rows: Numbers of the only rows to use, of either side.
+        kept: An empty dictionary, to be given again with the same reference rows.
     """
     reference_rows = np.arange(len(reference)) if reference_rows is None else reference_rows
     query_rows = np.arange(len(queries)) if query_rows is None else query_rows
@@ -37,17 +41,27 @@ def neighbour_shares(
     def directions(vectors: Vectors, rows: np.ndarray) -> torch.Tensor:
         return functional.normalize(torch.as_tensor(vectors[rows], device=device).float())
 
+    ready = {} if kept is None else kept
+
+    def reference_block(start: int) -> torch.Tensor:
+        if start in ready:
+            return ready[start]
+        block = directions(reference, reference_rows[start : start + REFERENCE_BLOCK])
+        if (start + len(block)) * block[0].nbytes <= KEPT_BYTES:
+            ready[start] = block
+        return block
+
     shares = np.empty((len(query_rows), n_classes), np.float32)
     for first in range(0, len(query_rows), QUERY_BLOCK):
         asked = directions(queries, query_rows[first : first + QUERY_BLOCK])
         nearest, votes = asked.new_empty(len(asked), 0), classes.new_empty(len(asked), 0)
         for start in range(0, len(reference_rows), REFERENCE_BLOCK):
             rows = reference_rows[start : start + REFERENCE_BLOCK]
-            near, places = (asked @ directions(reference, rows).T).topk(min(k, len(rows)))
+            near, places = (asked @ reference_block(start).T).topk(min(k, len(rows)))
             nearest = torch.hstack([nearest, near])
             votes = torch.hstack([votes, classes[rows][places]])
-            nearest, kept = nearest.topk(min(k, nearest.shape[1]))
-            votes = votes.gather(1, kept)
+            nearest, best = nearest.topk(min(k, nearest.shape[1]))
+            votes = votes.gather(1, best)
         counts = functional.one_hot(votes, n_classes).sum(dim=1)
         shares[first : first + QUERY_BLOCK] = (counts / votes.shape[1]).cpu().numpy()
         on_progress(first + len(asked), len(query_rows))

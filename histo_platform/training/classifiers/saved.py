@@ -64,9 +64,12 @@ def load_classifier(folder: Path, device: str = "cpu") -> Classifier:
             reference = VectorFile(folder / files.REFERENCE)
             labels = np.load(folder / files.REFERENCE_LABELS)[: len(reference)]
             n_classes, k = len(card.classes), card.experiment["k"]
+            kept: dict[int, Any] = {}
 
             def predict(embeddings: Vectors) -> np.ndarray:
-                return neighbour_shares(reference, labels, embeddings, n_classes, k, device)
+                return neighbour_shares(
+                    reference, labels, embeddings, n_classes, k, device, kept=kept
+                )
         else:
             head = safetensors.numpy.load_file(folder / files.HEAD)
 
