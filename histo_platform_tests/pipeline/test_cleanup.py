@@ -17,6 +17,7 @@ def test_gc_frees_what_is_superseded_and_no_table_changes(done):
     assert freed(done) == {
         "tiles and embeddings": 6,
         "cluster assignments": 6,
+        "tile predictions": 0,
         "cohort tables": 1,
         "unfinished writes": 1,
     }
