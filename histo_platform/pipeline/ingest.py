@@ -10,10 +10,10 @@ from histo_platform.pipeline.imported import an_import, mixing_fault
 from histo_platform.pipeline.pace import read_pace
 from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.study_encoder import weights_pin
 from histo_platform.pipeline.workers.local import LocalWorker
 from histo_platform.pipeline.workers.messages import Assignment, Finished, Task
 from histo_platform.pipeline.workers.supervisor import Launch, Supervisor
-from histo_platform.store.files import digest
 from histo_platform.store.records import SlideRecord, commit_record
 from histo_platform.store.study import Study
 
@@ -28,12 +28,11 @@ class Ingested:
 
 def assignment_for(plan: Plan, slides: Sequence[PlannedSlide]) -> Assignment:
     study, encoder = plan.study, plan.study.settings.encoder
-    weights = str(study.resolve(encoder.weights)) if encoder.weights else None
-    identity = digest(encoder.name, plan.space["encoder"]["weights"])
+    weights = str(study.encoder_weights) if study.encoder_weights else None
     return Assignment(
         storage=study.storage,
         encoder=encoder.model_copy(update={"weights": weights}),
-        weights_pin=study.storage / "encoders" / f"pin-{identity}",
+        weights_pin=weights_pin(plan),
         tile_size=study.settings.tiles.size,
         expected_tiles=read_pace(plan).tiles_in(slides),
     )
