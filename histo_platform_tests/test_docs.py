@@ -2,12 +2,15 @@
 
 import re
 import runpy
+import shutil
 import tomllib
 from pathlib import Path
 
 import pytest
 
 from histo_platform.settings.study import Settings
+from histo_platform.store.schemas import TABLES
+from histo_platform_tests.studies import SmallStudy
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,3 +39,42 @@ def test_settings_in_examples_are_accepted_and_links_lead_somewhere(page):
         Settings.model_validate(tomllib.loads(example))
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def first_cells(page, heading):
+    """The names in the first column of the table whose header begins with `heading`."""
+    text = (ROOT / "docs" / page).read_text("utf-8").partition(f"\n| {heading} |")[2]
+    rows = text.partition("\n\n")[0].splitlines()[2:]
+    return [name for row in rows for name in re.findall("`(.+?)`", row.split("|")[1])]
+
+
+def test_every_documented_kind_of_core_is_in_the_columns_comment():
+    (comment,) = [column.comment for column in TABLES["cores"].columns if column.name == "kind"]
+    kinds = first_cells("tma.md", "`kind`")
+    assert kinds and [kind for kind in kinds if kind not in comment] == []
+
+
+def test_a_study_is_restored_from_the_parts_listed_for_backup(done, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (spots := tmp_path / "spots.csv").write_text("slide,x,y,size\np000,64,64,64\n")
+    for command in (
+        *(("clusters", "label", n, ("benign", "cancer")[n % 2]) for n in range(4)),
+        ("classifier", "knn", "--train", "a:labels", "--k", 3, "--folds", 2, "--repeats", 1),
+        ("classifier", "predict"),
+        ("regions", "embed", spots),
+    ):
+        assert (result := done.cli(*command)).exit_code == 0, result.output
+
+    restored = SmallStudy(tmp_path / "restored")
+    for part in {*first_cells("operations.md", "Part")} - {".histo/records/", ".histo/results/"}:
+        source, target = done.root / part, restored.root / part
+        target.parent.mkdir(exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, target, dirs_exist_ok=True)
+        elif source.exists():
+            shutil.copy(source, target)
+    assert len(restored.update()) == 6
+    assert restored.cli("run").exit_code == 0
+    for table in ("tile_labels", "tile_predictions", "classifier_scores", "region_embeddings"):
+        query = f"FROM {table} ORDER BY ALL"
+        assert restored.sql(query) == done.sql(query) != []
