@@ -1,4 +1,4 @@
-"""The jobs. The sensors, the schedule and `histo run` all launch the same ones."""
+"""The jobs. Sensors, the schedule and `histo run` launch the same ones; people launch training."""
 
 import dagster as dg
 

@@ -24,7 +24,7 @@ _SHOWN: dict[str, dict[str, Any]] = {
 }
 
 _HEADER = """\
-# Every key is optional: remove the # before one to change it. docs/settings.md lists them all.
+# Every key is optional: remove the # before one to change it. The manual's Settings page has more.
 """
 
 _COHORT_EXAMPLE = """\
