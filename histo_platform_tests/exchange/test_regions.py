@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 
-from histo_platform.exchange import regions
-
 COUNT = "SELECT count(*) FROM region_embeddings"
 
 
@@ -38,7 +36,7 @@ def test_regions_survive_reruns_gc_and_a_spell_under_other_settings(done, monkey
     done.set(encoder={"normalize": None})
     done.update()
     assert done.sql("FROM region_embeddings ORDER BY ALL") == before
-    monkeypatch.delattr(regions, "load_encoder")
+    monkeypatch.delattr("histo_platform.pipeline.study_encoder.load_encoder")
     assert embed(done, rows, header="Slide;X;Y;Size;Region ID").exit_code == 0
 
 
