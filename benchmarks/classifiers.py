@@ -1,6 +1,6 @@
 """How well the classifiers do on labelled prostate tiles, also when the stain or the scale shifts.
 
-    python -m benchmarks.classifiers LABELS.csv [--repeats 3] [--augment robust paper flips]
+    python -m benchmarks.classifiers LABELS.csv [--repeats 3] [--only knn finetune ...]
 
 The table needs `path`, `label` (with `benign`), `slide_id` and `data_provider`. A third of the
 slides are held out. The shifted sets are synthetic changes to Karolinska's held-out tiles, where
@@ -22,6 +22,11 @@ from histo_platform.pipeline.classifying.experiments import conduct
 from histo_platform.settings.experiment import Experiment
 from histo_platform.training.classifiers.splits import group_folds
 
+METHODS = {
+    "knn": {"method": "knn"},
+    "finetune": {},
+    "finetune-plain": {"strong_augment": False},
+}
 SITE = "karolinska"
 # Mean and standard deviation of tissue in OpenCV's 8-bit Lab: from pale pink to dark blue.
 LOOKS = [
@@ -83,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("labels", type=Path)
     parser.add_argument("--encoder", default="dino-vit-s")
-    parser.add_argument("--augment", nargs="*", default=["robust", "paper", "flips"])
+    parser.add_argument("--only", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--split", type=int, default=1, help="Seed of the held-out slides.")
     asked = parser.parse_args()
@@ -97,18 +102,17 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as scratch, Meter() as meter:
         write_sets(asked.labels, Path(scratch), asked.split)
-        for augment in [None, *asked.augment]:
-            chosen = {"augment": augment} if augment else {"method": "knn"}
+        for method in asked.only:
             found = conduct(
-                Experiment(**common, **chosen), None, None, meter.say, meter, Path(scratch)
+                Experiment(**common, **METHODS[method]), None, None, meter.say, meter, Path(scratch)
             )
-            shown = ("method", "subset", "auroc", "auroc_sd", "auroc_low", "auroc_high", "n_test")
+            shown = ("subset", "auroc", "auroc_sd", "auroc_low", "auroc_high", "n_test")
             rows = [
-                {"augment": augment, "test": Path(row["test"]).stem} | {k: row[k] for k in shown}
+                {"method": method, "test": Path(row["test"]).stem} | {k: row[k] for k in shown}
                 for row in found.rows
                 if row["auroc"] and (not row["subset"] or "held-out" in row["test"])
             ]
-            report("classifiers", rows, merge_on=("augment", "test", "subset"))
+            report("classifiers", rows, merge_on=("method", "test", "subset"))
 
 
 if __name__ == "__main__":

@@ -137,14 +137,14 @@ def plain_loop(encoder, paths, dtype):
     return clock.rate()
 
 
-def our_loop(encoder, labels_csv, count, augment):
+def our_loop(encoder, labels_csv, count):
     """Timed from the first image read to the last step, since it works ahead of its steps."""
     windows = cover(read_labelled_files(labels_csv), None)
     trunk = Trunk(encoder, 2, SIDE_PX, encoder.device, product_dtype(encoder.device))
     labels, rows = np.arange(len(windows)) % 2, np.arange(len(windows))
 
     def run(chosen, epochs=1):
-        asked = Experiment(train="", epochs=epochs, augment=augment, batch_size=BATCH)
+        asked = Experiment(train="", epochs=epochs, batch_size=BATCH)
         clock, start = Clock(encoder.device), time.perf_counter()
         fine_tune(trunk, windows, labels, [chosen], 2, asked, 0, clock.tick)
         if encoder.device.startswith("cuda"):
@@ -164,8 +164,7 @@ def speed(asked):
     rates = {
         "plain, float32": plain_loop(encoder, paths, torch.float32),
         "plain, autocast": plain_loop(encoder, paths, product_dtype(encoder.device)),
-        "ours, paper": our_loop(encoder, asked.labels, count, "paper"),
-        "ours, robust": our_loop(encoder, asked.labels, count, "robust"),
+        "histo": our_loop(encoder, asked.labels, count),
     }
     rows = [
         {"encoder": name, "device": encoder.device, "loop": loop, "images_per_s": round(rate, 1)}

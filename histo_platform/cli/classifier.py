@@ -100,9 +100,9 @@ def knn(**options: Any) -> None:
 @_experiment_options
 @_sweep_option("--blocks", "The last 0.5, 2, 4, 8 or all. Several make a sweep.  [default: 2]")
 @click.option(
-    "--augment",
-    type=click.Choice(["robust", "paper", "flips"]),
-    help="`paper` is StrongAugment; `robust` adds other stains and zoom.  [default: robust]",
+    "--strong-augment/--no-strong-augment",
+    default=None,
+    help="Without it, images are only flipped and put in perspective.",
 )
 @click.option("--epochs", type=int, help="Passes over the training images.")
 @click.option("--batch-size", type=int, help="Images in a step.")

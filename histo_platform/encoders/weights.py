@@ -62,7 +62,7 @@ def unknown_encoder(name: str) -> EncoderError:
 
 def hub_file(address: str, filenames: tuple[str, ...]) -> Path:
     """The first of `filenames` that a Hugging Face repository has; raises OSError if none."""
-    import huggingface_hub
+    import huggingface_hub.constants
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True

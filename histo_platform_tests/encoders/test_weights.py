@@ -1,6 +1,9 @@
 import hashlib
 import json
+import os
 import socket
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -149,3 +152,10 @@ def test_a_hub_model_is_fetched_without_telemetry_and_then_never_asked_for(
 def test_what_cannot_be_had_is_never_swapped_for_something_else(name, weights, message):
     with pytest.raises(EncoderError, match=message):
         load_encoder(name, weights)
+
+
+def test_hub_weights_are_looked_for_in_a_process_that_has_not_imported_timm(tmp_path):
+    code = "from histo_platform.encoders.weights import locate_weights as f; f('dino-vit-s')"
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    ran = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert b"EncoderError: No weights for the encoder dino-vit-s" in ran.stderr

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from histo_platform.training.augmentation import geometry, operations, stains, strong
-from histo_platform.training.augmentation.recipes import augment
+from histo_platform.training.augmentation import geometry, operations, strong
 from histo_platform.training.precision import upload_images
 from histo_platform_tests.encoders.conftest import tiles_of
 
@@ -47,7 +46,7 @@ def test_a_neutral_magnitude_leaves_an_image_as_it_is(name, neutral, images):
     )
 
 
-def test_without_perspective_or_zoom_a_warp_is_exactly_one_of_four_flips(images, monkeypatch):
+def test_without_perspective_a_warp_is_exactly_one_of_four_flips(images, monkeypatch):
     monkeypatch.setattr(geometry, "PERSPECTIVE_CHANCE", 0)
     flips = [images[0], images[0].flip(1), images[0].flip(2), images[0].flip(1, 2)]
     warped = geometry.warp(images[:1].expand(40, -1, -1, -1), np.random.default_rng(0))
@@ -65,16 +64,9 @@ def test_crops_lie_in_their_image_and_cover_the_share_asked_for():
     assert (shares.min(), shares.max()) == pytest.approx((0.01, 0.2), abs=0.002)
 
 
-def test_restaining_changes_tissue_but_leaves_glass_pale(images):
-    images[:, :, :8] = 1
-    changed = stains.restain(images, np.random.default_rng(0))
-    assert changed[:, :, :8].min() > 0.9
-    assert (changed - images)[:, :, 8:].abs().mean() > 0.03
+def test_a_seed_decides_all_that_is_done_to_a_batch(images):
+    def augmented(seed):
+        random = np.random.default_rng(seed)
+        return strong.strong_augment(geometry.warp(images.repeat(8, 1, 1, 1), random), random)
 
-
-@pytest.mark.parametrize("recipe", ["robust", "paper", "flips"])
-def test_a_seed_decides_the_whole_recipe(recipe, images):
-    many = images.repeat(8, 1, 1, 1)
-    first, again, other = (augment(many, recipe, np.random.default_rng(s)) for s in (0, 0, 1))
-    assert torch.equal(first, again) and not torch.equal(first, other)
-    assert torch.equal(many, images.repeat(8, 1, 1, 1))
+    assert torch.equal(augmented(0), augmented(0)) and not torch.equal(augmented(0), augmented(1))

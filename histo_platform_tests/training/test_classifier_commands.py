@@ -9,7 +9,7 @@ from histo_platform.training.classifiers.windows import cover
 from histo_platform_tests import tiny_encoder
 from histo_platform_tests.training.labelled_images import classify, write_image, write_set
 
-QUICK = ("--epochs", 2, "--batch-size", 16, "--augment", "flips")
+QUICK = ("--epochs", 1, "--batch-size", 16, "--no-strong-augment")
 
 
 def test_knn_cross_validates_by_slide_and_needs_no_study(tmp_path, tiny):
@@ -91,7 +91,7 @@ def test_the_saved_classifier_is_the_one_that_was_scored(tmp_path, tiny, method,
 def test_fine_tuning_learns_and_its_repeats_differ(tmp_path, tiny):
     train = write_set(tmp_path / "set", range(12), ("benign", "stroma", "cancer"))
     line = ("--train", train, "--negative", "benign", "--repeats", 2, "--folds", 2, *tiny)
-    _, (row,) = classify("finetune", *line, *QUICK, "--epochs", 6)
+    _, (row,) = classify("finetune", *line, *QUICK, "--epochs", 3)
     assert (row["blocks"], row["repeats"], row["test"]) == ("2", 2, "cross-validation")
     assert row["auroc"] > 0.9 and row["auroc_sd"] > 0
 

@@ -14,7 +14,7 @@ from histo_platform_tests import tiny_encoder
 from histo_platform_tests.encoders.conftest import SMALL_XCIT, relative_error, tiles_of
 from histo_platform_tests.training.labelled_images import write_set
 
-QUICK = Experiment(train="", epochs=1, batch_size=8, augment="flips")
+QUICK = Experiment(train="", epochs=1, batch_size=8)
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from histo_platform_tests.studies import TILE_PX, TILES_PER_SLIDE
 from histo_platform_tests.training.labelled_images import write_set
 
 pytestmark = pytest.mark.usefixtures("own_cache")
-FINETUNE = ("--epochs", 2, "--repeats", 1, "--folds", 2, "--augment", "flips")
+FINETUNE = ("--epochs", 1, "--repeats", 1, "--folds", 2, "--batch-size", 8)
 
 
 def annotate(study, file, label):

@@ -1,4 +1,4 @@
-"""Flips, perspective, zoom and crops."""
+"""Flips, perspective and crops."""
 
 import cv2
 import numpy as np
@@ -23,20 +23,15 @@ def flip(images: Tensor, random: np.random.Generator) -> Tensor:
     return images
 
 
-def warp(images: Tensor, random: np.random.Generator, most_zoom: float = 1.0) -> Tensor:
-    """Flips, perspective, and a zoom of up to `most_zoom` in or out, in a single resampling.
-
-    Zooming out shows the image's mirror images around it, so no border gives the zoom away.
-    """
+def warp(images: Tensor, random: np.random.Generator) -> Tensor:
+    """Flips and perspective, in a single resampling."""
     count, _, height, width = images.shape
     spread = random.uniform(0, MOST_PERSPECTIVE, count) * (
         random.random(count) < PERSPECTIVE_CHANCE
     )
     inwards = np.abs(random.normal(0, 2 * spread[:, None, None], (count, 4, 2))).clip(max=0.6)
-    side = most_zoom ** random.uniform(-1, 1, (count, 1, 1))
-    centre = np.abs(1 - side) * random.uniform(-1, 1, (count, 1, 2))
     mirror = random.choice([-1, 1], (count, 1, 2))
-    corners = (_CORNERS * (1 - inwards) * mirror * side + centre).astype(np.float32)
+    corners = (_CORNERS * (1 - inwards) * mirror).astype(np.float32)
     matrices = np.array([cv2.getPerspectiveTransform(_CORNERS, shown) for shown in corners])
 
     across, down = (

@@ -17,8 +17,8 @@ from histo_platform.errors import SettingsError
 from histo_platform.machine import cpu_count
 from histo_platform.settings.experiment import Experiment
 from histo_platform.training.ahead import map_ahead
-from histo_platform.training.augmentation.geometry import draw_crops
-from histo_platform.training.augmentation.recipes import augment
+from histo_platform.training.augmentation.geometry import draw_crops, warp
+from histo_platform.training.augmentation.strong import strong_augment
 from histo_platform.training.classifiers.partial_network import Tail, Trunk, blocks_of
 from histo_platform.training.classifiers.windows import Windows, holds_regions
 from histo_platform.training.optimizer import adamw, cosine, set_learning_rate
@@ -80,7 +80,8 @@ def fine_tune(
         batch: tuple[np.ndarray, np.ndarray, np.random.Generator],
     ) -> tuple[np.ndarray, Tensor]:
         rows, pixels, random = batch
-        return rows, trunk(augment(upload_images(pixels, device), experiment.augment, random))
+        images = warp(upload_images(pixels, device), random)
+        return rows, trunk(strong_augment(images, random) if experiment.strong_augment else images)
 
     def learn(step: int, rows: np.ndarray, tokens: Tensor) -> None:
         rate = cosine(step, steps, experiment.learning_rate, 0, round(WARM_UP * steps))
