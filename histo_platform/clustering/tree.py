@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,9 +23,11 @@ class ClusterTree:
         """From `assign`'s answer to each row's index in `leaves`, and distance to that leaf."""
         if not self.parts:
             return nearest, distance
-        index = {name: place for place, name in enumerate(self.leaves)}
-        leaf, distance = np.empty_like(nearest), distance.copy()
-        groups = [(str(top), np.flatnonzero(nearest == top)) for top in np.unique(nearest)]
+        index, unsplit = self._places
+        leaf, distance = unsplit[nearest], distance.copy()
+        groups = [
+            (str(top), np.flatnonzero(nearest == top)) for top in np.unique(nearest[leaf < 0])
+        ]
         while groups:
             name, rows = groups.pop()
             if name in self.parts:
@@ -33,3 +36,9 @@ class ClusterTree:
             else:
                 leaf[rows] = index[name]
         return leaf, distance
+
+    @cached_property
+    def _places(self) -> tuple[dict[str, int], np.ndarray]:
+        """In `leaves`: by name, and (k,) by cluster number, with -1 for one that is split."""
+        index = {name: place for place, name in enumerate(self.leaves)}
+        return index, np.array([index.get(str(top), -1) for top in range(len(self.centroids))])

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from histo_platform.clustering.kmeans import unit_length
 from histo_platform.clustering.sampling import quotas
+from histo_platform.machine import cpu_count
 from histo_platform.store.places import result_folder
 from histo_platform.store.records import SlideResult
-from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings
+from histo_platform.store.results import ROW_GROUP_TILES, read_half_embeddings, widen
 from histo_platform.store.study import Study
 
 _TILES_PER_GROUP_READ = 16
@@ -19,8 +21,12 @@ def draw_sample(study: Study, results: list[SlideResult], k: int) -> np.ndarray:
     """Unit-length embeddings, float32 (n, dim). The same slides always give the same sample."""
     shares = quotas(np.array([result.n_tiles for result in results]), k)
     sample = np.empty((shares.sum(), results[0].dim), np.float32)
-    for result, share, end in zip(results, shares, shares.cumsum(), strict=True):
-        sample[end - share : end] = _draw(study, result, int(share))
+
+    def fill(result: SlideResult, share: int, end: int) -> None:
+        sample[end - share : end] = _draw(study, result, share)
+
+    with ThreadPoolExecutor(cpu_count()) as threads:
+        list(threads.map(fill, results, shares.tolist(), shares.cumsum().tolist()))
     return sample
 
 
@@ -40,9 +46,9 @@ def _draw(study: Study, result: SlideResult, n_tiles: int) -> np.ndarray:
     groups = np.sort(rng.choice(n_groups, n_read, replace=False))
     sizes = np.minimum(ROW_GROUP_TILES, result.n_tiles - groups * ROW_GROUP_TILES)
     counts = rng.multivariate_hypergeometric(sizes, n_tiles)
-    stored = read_embeddings(result_folder(study.storage, result.result_id), groups.tolist())
+    stored = read_half_embeddings(result_folder(study.storage, result.result_id), groups.tolist())
     drawn = [
         rows[rng.choice(len(rows), count, replace=False)]
         for rows, count in zip(stored, counts, strict=True)
     ]
-    return unit_length(np.concatenate(drawn))
+    return unit_length(widen(np.concatenate(drawn)))

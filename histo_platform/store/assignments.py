@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from histo_platform.store.files import new_folder, read_json
 from histo_platform.store.places import COUNTS, TILE_CLUSTERS
+from histo_platform.store.results import open_parquet
 
 
 @dataclass(frozen=True)
@@ -47,4 +48,5 @@ def read_counts(folder: Path | str) -> Counts | None:
 
 
 def read_assignment(folder: Path) -> pa.Table:
-    return pq.ParquetFile(folder / TILE_CLUSTERS).read(use_threads=False)
+    with open_parquet(folder / TILE_CLUSTERS) as file:
+        return file.read(use_threads=False)

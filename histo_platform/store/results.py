@@ -4,6 +4,7 @@ Needs only PyArrow, so that a bare GPU worker can write them.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -81,8 +82,16 @@ def read_result(folder: Path) -> SlideResult | None:
     return SlideResult(**fields) if fields else None
 
 
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    """For a small file, looking up a file system and reading ahead cost more than reading it."""
+    with pa.OSFile(str(path)) as file:
+        yield pq.ParquetFile(file, pre_buffer=False)
+
+
 def read_tiles(folder: Path, columns: list[str]) -> pa.Table:
-    return pq.ParquetFile(folder / TILES).read(columns, use_threads=False)
+    with open_parquet(folder / TILES) as file:
+        return file.read(columns, use_threads=False)
 
 
 def read_squares(folder: Path) -> np.ndarray:
@@ -92,7 +101,7 @@ def read_squares(folder: Path) -> np.ndarray:
 
 def read_half_embeddings(folder: Path, groups: Sequence[int] | None = None) -> Iterator[np.ndarray]:
     """float16 (n, dim) for each row group, or for the chosen ones, so memory stays bounded."""
-    with pq.ParquetFile(folder / EMBEDDINGS) as file:
+    with open_parquet(folder / EMBEDDINGS) as file:
         for group in range(file.num_row_groups) if groups is None else groups:
             table = file.read_row_group(group, ["embedding"], use_threads=False)
             vectors = table["embedding"].combine_chunks()

@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 from histo_platform.clustering.batch_effects import origin_explained
 from histo_platform.clustering.kmeans import assign, fit_centroids, unit_length
 from histo_platform.clustering.sampling import quotas
+from histo_platform.clustering.tree import ClusterTree
 
 
 def test_planted_groups_are_found_whatever_their_length_and_numbered_by_size():
@@ -35,3 +36,14 @@ def test_the_sample_is_bounded_and_large_enough_for_k(n_tiles, k):
 def test_origin_is_explained_by_clusters_that_separate_it_however_small_a_cohort_is():
     assert origin_explained(np.array([[900, 100, 0], [0, 0, 5]])) == pytest.approx(1)
     assert origin_explained(np.array([[900, 100, 0], [9, 1, 0]])) == pytest.approx(0)
+
+
+def test_a_tile_descends_through_splits_and_others_keep_their_cluster():
+    axes = np.eye(6, dtype=np.float32)
+    parts = {"1": axes[[3, 4]], "1.2": axes[[0, 5]]}
+    tree = ClusterTree(axes[:3], parts, ["0", "1.1", "1.2.1", "1.2.2", "2"])
+    tiles = np.array([axes[2], [0, 3, 0, 0, 2, 1], axes[0], [0, 3, 0, 2, 0, 0]], np.float32)
+    leaf, distance = tree.descend(tiles, *assign(tiles, tree.centroids))
+    assert [tree.leaves[place] for place in leaf] == ["2", "1.2.2", "0", "1.1"]
+    to_leaf = np.linalg.norm(unit_length(tiles) - axes[[2, 5, 0, 3]], axis=1)
+    np.testing.assert_allclose(distance, to_leaf, atol=1e-6)

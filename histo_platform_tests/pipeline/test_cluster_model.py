@@ -52,7 +52,7 @@ def test_a_new_slide_is_assigned_without_reading_the_other_slides_embeddings(don
 
     read, real = [], assigning.read_embeddings
     monkeypatch.setattr(assigning, "read_embeddings", lambda f: read.append(f) or real(f))
-    monkeypatch.delattr("histo_platform.pipeline.fit_sample.read_embeddings")
+    monkeypatch.delattr("histo_platform.pipeline.fit_sample.read_half_embeddings")
     done.add_slides(1, first_seed=6)
     done.update()
     assert len(read) == 1
