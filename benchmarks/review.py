@@ -27,7 +27,7 @@ from benchmarks.results import report
 from benchmarks.stored_study import COHORT, TILE_PX, write_stored_study
 from histo_platform.pipeline.analysis import refresh
 from histo_platform.store.records import commit_record, read_records
-from histo_platform.store.study import open_study
+from histo_platform.store.study import Study, open_study
 from histo_platform_tests.slide_files import tissue_pixels, write_slide
 
 REPEATS = 10
@@ -52,16 +52,21 @@ _TIMED_CLICK = """async ([control, until, pictures]) => {
 
 def build_study(root: Path, n_slides: int, n_tiles: int) -> None:
     study = write_stored_study(root, n_slides, n_tiles // n_slides)
-    side = math.ceil((n_tiles // n_slides) ** 0.5)
+    link_slides_to_a_pyramid(study, n_tiles // n_slides)
+    refresh(study)
+
+
+def link_slides_to_a_pyramid(study: Study, tiles_per_slide: int) -> None:
+    """In place of the stand-ins, so that every stored tile has pixels."""
+    side = math.ceil(tiles_per_slide**0.5)
     pixels = np.tile(tissue_pixels(TILE_PX, TILE_PX), (side, side, 1))
-    pyramid = write_slide(root / "synthetic.tiff", pixels, levels=(1, 4, 16))
+    pyramid = write_slide(study.root / "synthetic.tiff", pixels, levels=(1, 4, 16))
     for record in read_records(study).values():
         path = study.slides_folder(COHORT) / record.file
         path.unlink()
         path.hardlink_to(pyramid)
         stat = path.stat()
         commit_record(study, replace(record, size=stat.st_size, mtime_ns=stat.st_mtime_ns))
-    refresh(study)
 
 
 @contextmanager
