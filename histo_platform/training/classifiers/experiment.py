@@ -113,7 +113,8 @@ def _repeat(
     experiment, train = design.experiment, design.train
     has_chance = method.method == "finetune" or size or not design.tests
     repeats = (experiment.repeats or DEFAULT_REPEATS[experiment.method]) if has_chance else 1
-    runs, name, trained_on = [], None, []
+    runs: list[list[np.ndarray]] = []
+    name, trained_on = None, []
     for repeat in range(repeats):
         # The first, never the best: choosing by the test score would flatter it.
         keeps, seed = keep if repeat == 0 else None, experiment.seed + repeat
