@@ -54,7 +54,9 @@ def test_every_documented_kind_of_core_is_in_the_columns_comment():
     assert kinds and [kind for kind in kinds if kind not in comment] == []
 
 
-def test_a_study_is_restored_from_the_parts_listed_for_backup(done, tmp_path, monkeypatch):
+@pytest.fixture
+def worked_on(done, tmp_path, monkeypatch):
+    """A study with labels, an applied classifier and regions."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (spots := tmp_path / "spots.csv").write_text("slide,x,y,size\np000,64,64,64\n")
     for command in (
@@ -64,10 +66,22 @@ def test_a_study_is_restored_from_the_parts_listed_for_backup(done, tmp_path, mo
         ("regions", "embed", spots),
     ):
         assert (result := done.cli(*command)).exit_code == 0, result.output
+    return done
 
+
+def test_the_queries_on_classifiers_find_rows(worked_on):
+    queries = [
+        query
+        for query in blocks(ROOT / "docs/sql.md", "sql")
+        if "FROM tile_pred" in query or "FROM classifier_" in query
+    ]
+    assert [len(worked_on.sql(query)) for query in queries] == [6, 1]
+
+
+def test_a_study_is_restored_from_the_parts_listed_for_backup(worked_on, tmp_path):
     restored = SmallStudy(tmp_path / "restored")
     for part in {*first_cells("operations.md", "Part")} - {".histo/records/", ".histo/results/"}:
-        source, target = done.root / part, restored.root / part
+        source, target = worked_on.root / part, restored.root / part
         target.parent.mkdir(exist_ok=True)
         if source.is_dir():
             shutil.copytree(source, target, dirs_exist_ok=True)
@@ -77,4 +91,4 @@ def test_a_study_is_restored_from_the_parts_listed_for_backup(done, tmp_path, mo
     assert restored.cli("run").exit_code == 0
     for table in ("tile_labels", "tile_predictions", "classifier_scores", "region_embeddings"):
         query = f"FROM {table} ORDER BY ALL"
-        assert restored.sql(query) == done.sql(query) != []
+        assert restored.sql(query) == worked_on.sql(query) != []
