@@ -39,7 +39,6 @@ def write_study(root: Path, n_slides: int, tiles_per_slide: int) -> None:
     """Embedded, but never run. Each slide is a patient."""
     study = create_study(root, SETTINGS)
     write_weights(root / "random.pth", name=ENCODER)
-    study.cohort_folder(COHORT).mkdir()
     add_stored_cohort(study, COHORT, n_slides, tiles_per_slide)
     link_slides_to_a_pyramid(study, tiles_per_slide)
     thumbnail = simplejpeg.encode_jpeg(section_on_glass(8, 8, 48))

@@ -26,9 +26,9 @@ def write_stored_study(root: Path, n_slides: int, tiles_per_slide: int) -> Study
 
 
 def add_stored_cohort(study: Study, cohort: str, n_slides: int, tiles_per_slide: int) -> None:
-    first = len(make_plan(study).slides)
     folder = study.slides_folder(cohort)
     folder.mkdir(parents=True)
+    first = len(make_plan(study).slides)
     for number in range(first, first + n_slides):
         (folder / f"{number:05d}.svs").write_text(f"stands in for synthetic slide {number}")
     rng = np.random.default_rng(0)
