@@ -51,7 +51,6 @@ SMALL_RUN = {
     "probe_group": "slide_id",
     "probe_negative": "benign",
     "probe_size": 128,
-    "probe_every": 400,
 }
 
 
@@ -107,7 +106,7 @@ def compare(root: Path, labels: Path) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("labels", type=Path)
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     labels = arguments.labels.resolve()

@@ -115,7 +115,7 @@ def _print_run(study: Study, name: str, style: str) -> int:
     if left_out := json.loads(row["left_out"]):
         say(f"{len(left_out):,} slides were left out; pretraining_runs.left_out says why.")
     say("\nTo use it, replace [encoder] in histo.toml with these lines, then `histo run`:\n")
-    click.echo(encoder_lines(folder), err=style != "table")
+    click.echo(f"{encoder_lines(folder)}\n", err=style != "table")
     return int(bool(left_out))
 
 

@@ -161,11 +161,17 @@ def _predictions(
     study: Study, classifier: str, slides: list[PlannedSlide]
 ) -> Iterator[Predictions | None]:
     """For each slide in turn. A file that has changed since it was scored has none."""
-    query = (
-        "SELECT list_position($slides, slide_id) - 1 AS place, x, y, size, score "
-        "FROM tile_predictions JOIN tiles USING (slide_id, tile_id) WHERE classifier = $classifier "
-        "AND slide_id IN $slides AND score IS NOT NULL ORDER BY place, tile_id"
-    )
+    # Each side is narrowed by itself, or DuckDB would open every slide's file for each query.
+    query = """
+        WITH placed AS MATERIALIZED (
+            SELECT slide_id, tile_id, x, y, size FROM tiles WHERE slide_id IN $slides
+        ), scored AS MATERIALIZED (
+            SELECT slide_id, tile_id, score FROM tile_predictions
+            WHERE slide_id IN $slides AND classifier = $classifier AND score IS NOT NULL
+        )
+        SELECT list_position($slides, slide_id) - 1 AS place, x, y, size, score
+        FROM placed JOIN scored USING (slide_id, tile_id) ORDER BY place, tile_id
+    """
     with open_catalog(study, spare=True) as catalog:
         for start in range(0, len(slides), _SLIDES_PER_QUERY):
             some = slides[start : start + _SLIDES_PER_QUERY]

@@ -37,7 +37,8 @@ def train(
     with closing(stream.batches(trainer.steps_done)) as batches:
         while (start := trainer.steps_done) < settings.steps:
             stop = min(settings.steps, *((start // every + 1) * every for every in intervals))
-            began, waited, replaced, unreadable = time.perf_counter(), 0.0, 0, {}
+            began, waited, replaced = time.perf_counter(), 0.0, 0
+            unreadable: dict[str, str] = {}
             sums = torch.zeros(1 + len(SIGNS), device=processes.device)
             for _ in range(start, stop):
                 asked = time.perf_counter()

@@ -11,7 +11,7 @@ import numpy as np
 from histo_platform.errors import HistoError, SlideError
 from histo_platform.machine import cpu_count
 from histo_platform.settings.tiles import TileSettings
-from histo_platform.slides.grid import plan_tiles
+from histo_platform.slides.grid import Seen, plan_tiles
 from histo_platform.slides.opening import open_slide
 from histo_platform.slides.slide import Slide
 
@@ -67,11 +67,12 @@ def describe_fault(error: Exception) -> str:
 
 def _plan_slide(source: Source, scales: Sequence[TileSettings]) -> SlideTiles:
     grids, refusals = [], []
+    seen: Seen = {}
     try:
         with source.open(scales[0].srgb) as slide:
             for scale in scales:
                 try:
-                    grid = plan_tiles(slide, scale)
+                    grid = plan_tiles(slide, scale, seen)
                 except SlideError as error:  # A 10x scan has no 20x tiles, but it has the others.
                     refusals.append(str(error).replace("[tiles]", "[pretraining]"))
                     continue

@@ -79,10 +79,7 @@ def join_processes(device_setting: str) -> Iterator[Processes]:
     if count == 1:
         yield Processes(device)
         return
-    if device.type == "cuda":
-        dist.init_process_group("nccl", device_id=device)
-    else:
-        dist.init_process_group("gloo")
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     messages = dist.new_group(backend="gloo", timeout=PATIENCE)
     yield Processes(device, dist.get_rank(), count, local, messages)
     # Not after an error: it could wait for the others, whom torchrun stops once this one exits.
