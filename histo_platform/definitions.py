@@ -5,8 +5,14 @@ import dagster as dg
 from histo_platform.defs.automation import automation
 from histo_platform.defs.classifiers import classifiers, tile_predictions
 from histo_platform.defs.cohorts import cohort_assets
-from histo_platform.defs.jobs import analyse_cohorts, embed_slides, score_tiles, train_classifier
-from histo_platform.defs.pretraining import pretrain_encoder, pretraining_asset
+from histo_platform.defs.jobs import (
+    analyse_cohorts,
+    embed_slides,
+    pretrain_encoder,
+    score_tiles,
+    train_classifier,
+)
+from histo_platform.defs.pretraining import pretraining_asset
 from histo_platform.defs.scope import scope_resource
 from histo_platform.defs.slides import slide_assets
 

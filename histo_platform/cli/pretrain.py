@@ -52,7 +52,7 @@ def pretrain(study: Study, dry_run: bool, style: str, **flags: Any) -> None:
         sys.exit(_count_tiles(study, settings, style) if is_first else 0)
     require_extra("train", "kornia", "Pre-training")
     from histo_platform.pipeline import pretraining
-    from histo_platform.pipeline.pretraining_rows import pretraining_stamp
+    from histo_platform.store.pretraining import pretraining_stamp
 
     before = pretraining_stamp(study)
     try:
@@ -103,8 +103,8 @@ def _count_tiles(study: Study, settings: PretrainingSettings, style: str) -> int
 
 def _print_run(study: Study, name: str, style: str) -> int:
     from histo_platform.cli.rows import print_rows
-    from histo_platform.pipeline.pretraining_rows import encoder_lines, read_progress, run_row
-    from histo_platform.store.pretraining import RunFolder
+    from histo_platform.pipeline.pretraining_rows import encoder_lines, run_row
+    from histo_platform.store.pretraining import RunFolder, read_progress
 
     folder = RunFolder(study, name)
     log = read_progress(folder)["log"] or [{}]
@@ -127,6 +127,6 @@ def _publish(root: Path) -> None:
 
 
 def _say(text: str) -> None:
-    from histo_platform.cli.rows import printable
+    from histo_platform.wording import printable
 
     say(printable(text))

@@ -4,6 +4,7 @@ import dagster as dg
 
 from histo_platform.defs.classifiers import classifiers, tile_predictions
 from histo_platform.defs.cohorts import cohort_assets
+from histo_platform.defs.pretraining import pretraining_asset
 from histo_platform.defs.slides import slide_assets
 
 embed_slides = dg.define_asset_job(
@@ -35,3 +36,10 @@ score_tiles = dg.define_asset_job(
 
 def slide_run_config(slide_ids: list[str]) -> dict[str, object]:
     return {"ops": {"embed": {"config": {"slide_ids": slide_ids}}}}
+
+
+pretrain_encoder = dg.define_asset_job(
+    "pretrain_encoder",
+    selection=[pretraining_asset],
+    description="Start or resume the run that [pretraining] describes, then publish its log.",
+)

@@ -3,10 +3,11 @@
 import dagster as dg
 
 from histo_platform.defs.abandoned import alive
+from histo_platform.defs.metadata import plain
 from histo_platform.defs.scope import served_study
 from histo_platform.errors import HistoError, require_extra
-from histo_platform.pipeline.pretraining_rows import encoder_lines, read_progress, run_row
-from histo_platform.store.pretraining import RunFolder
+from histo_platform.pipeline.pretraining_rows import encoder_lines, run_row
+from histo_platform.store.pretraining import RunFolder, read_progress
 
 
 @dg.asset(
@@ -27,17 +28,10 @@ def pretraining_asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult
 
             pretrain(study, study.settings.pretraining, context.log.info)
         except HistoError as error:
-            raise dg.Failure(str(error), allow_retries=False) from None
+            raise dg.Failure(plain(str(error)), allow_retries=False) from None
         finally:
             refresh(served_study())
     folder = RunFolder(study, study.settings.pretraining.name)
     last = read_progress(folder)["log"][-1:] or [{}]
     facts = {key: value for key, value in (last[0] | run_row(folder)).items() if value is not None}
     return dg.MaterializeResult(metadata=facts | {"histo.toml": encoder_lines(folder)})
-
-
-pretrain_encoder = dg.define_asset_job(
-    "pretrain_encoder",
-    selection=[pretraining_asset],
-    description="Start or resume the run that [pretraining] describes, then publish its log.",
-)

@@ -15,7 +15,6 @@ from histo_platform.clinical.files import clinical_files, unread_table_notes
 from histo_platform.errors import SettingsError, SheetError
 from histo_platform.pipeline.imported import import_recipe, import_refusal, pair_imports
 from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
-from histo_platform.pipeline.pretraining_rows import pretraining_stamp
 from histo_platform.pipeline.recipe import embedding_space, recipes_for
 from histo_platform.pipeline.review import Review, play
 from histo_platform.pipeline.slide_sheet import SlideSheet, Stated, read_slide_sheet
@@ -25,6 +24,7 @@ from histo_platform.store.classifiers import classifiers_stamp
 from histo_platform.store.files import digest, hash_files
 from histo_platform.store.label_log import Edit, read_edits
 from histo_platform.store.models import ModelState, read_model, read_state
+from histo_platform.store.pretraining import pretraining_stamp
 from histo_platform.store.records import SlideRecord, read_records
 from histo_platform.store.regions import read_region_sets
 from histo_platform.store.snapshots import (

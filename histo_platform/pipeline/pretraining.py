@@ -21,8 +21,8 @@ from histo_platform.pipeline.pretraining_start import (
 )
 from histo_platform.pipeline.pretraining_tiles import Say
 from histo_platform.settings.pretraining import PretrainingSettings
-from histo_platform.store.files import read_json, write_bytes, write_json
-from histo_platform.store.pretraining import RunFolder, replacing
+from histo_platform.store.files import read_json, replacing, write_bytes, write_json
+from histo_platform.store.pretraining import RunFolder
 from histo_platform.store.study import Study
 from histo_platform.training.pretraining.index import TileIndex
 from histo_platform.training.pretraining.loop import train
@@ -127,7 +127,7 @@ def _restore(folder: RunFolder, trainer: Trainer) -> dict[str, Any]:
 
 def _save_checkpoint(folder: RunFolder, trainer: Trainer, progress: dict[str, Any]) -> None:
     with storage_error(folder.path):
-        with replacing(folder.checkpoint) as file:
+        with replacing(folder.checkpoint) as unfinished, unfinished.open("wb") as file:
             torch.save(trainer.state() | {"progress": json.dumps(progress)}, file)
         write_json(folder.progress, progress)
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from histo_platform.store.files import digest, read_json
-from histo_platform.store.pretraining import RunFolder, run_folders
+from histo_platform.store.files import read_json
+from histo_platform.store.pretraining import RunFolder, read_progress, run_folders
 from histo_platform.store.study import Study
 
 Row = dict[str, Any]
@@ -21,21 +21,6 @@ def pretraining_rows(study: Study) -> dict[str, list[Row]]:
         runs.append(run)
         log += [{"run": folder.name, **row} for row in rows]
     return {"pretraining_runs": runs, "pretraining_log": log}
-
-
-def pretraining_stamp(study: Study) -> str:
-    """Changes whenever those rows do. It reads no file."""
-    stamps = [
-        (folder.name, file.name, (stat := file.stat()).st_size, stat.st_mtime_ns)
-        for folder in run_folders(study)
-        for file in (folder.record, folder.progress, folder.weights)
-        if file.exists()
-    ]
-    return digest(stamps)
-
-
-def read_progress(folder: RunFolder) -> Row:
-    return read_json(folder.progress) or {"step": 0, "log": [], "unreadable": {}}
 
 
 def run_row(folder: RunFolder) -> Row:

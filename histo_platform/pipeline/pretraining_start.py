@@ -17,19 +17,18 @@ from histo_platform.pipeline.pretraining_tiles import (
     Say,
     select_tiles,
     slide_files,
-    slide_name,
     source_of,
 )
-from histo_platform.pipeline.slide_sheet import some_of
 from histo_platform.settings.pretraining import WATCHING, PretrainingSettings
 from histo_platform.store.code_version import code_version
-from histo_platform.store.files import read_json, write_json
-from histo_platform.store.pretraining import RunFolder, replacing
+from histo_platform.store.files import read_json, replacing, write_json
+from histo_platform.store.pretraining import RunFolder
 from histo_platform.store.study import Study
 from histo_platform.training.pretraining.index import TileIndex
 from histo_platform.training.pretraining.planning import Source
 from histo_platform.training.pretraining.processes import Processes
 from histo_platform.training.pretraining.stream import TileStream
+from histo_platform.wording import some_of
 
 COLOUR_SAMPLE = {"batch_size": 250, "tiles_per_visit": 1}
 """Tiles from as many places in the study, on which its colours are measured."""
@@ -73,16 +72,16 @@ def begin(
         normalize = _measure_colours(study, settings, TileIndex(sources, selection.tiles))
     for earlier in (folder.record, folder.progress):  # Of a start that never reached a checkpoint.
         earlier.unlink(missing_ok=True)
-    with replacing(folder.tiles) as file:
+    with replacing(folder.tiles) as unfinished, unfinished.open("wb") as file:
         np.save(file, selection.tiles)
     record = {
         "settings": _shaping(study, settings, start),
         "normalize": normalize,
-        "slides": {slide_name(slide): _stamp(slide) for slide in selection.slides},
+        "slides": {slide.name: _stamp(slide) for slide in selection.slides},
         "scales": selection.scales,
         "classifier": selection.classifier,
         "left_out": selection.left_out,
-        "seen": [slide_name(slide) for slide in slide_files(study, settings)],
+        "seen": [slide.name for slide in slide_files(study, settings)],
         "code_version": code_version(),
     }
     write_json(folder.record, record)
@@ -110,7 +109,7 @@ def check_settings(folder: RunFolder, settings: PretrainingSettings, start: Star
 def same_slides(folder: RunFolder, settings: PretrainingSettings, say: Say) -> list[Source]:
     """The run's own slides. Those that have arrived since do not alter it."""
     record = read_json(folder.record)
-    present = {slide_name(slide): slide for slide in slide_files(folder.study, settings)}
+    present = {slide.name: slide for slide in slide_files(folder.study, settings)}
     changed = [
         name
         for name, then in record["slides"].items()
@@ -141,7 +140,7 @@ def _stamp(slide: PlannedSlide) -> dict[str, Any]:
     assert slide.found
     recipe = slide.recipes[-1]
     return {
-        "file": [slide.found.size, slide.found.mtime_ns],
+        "file": list(slide.found.stamp),
         "content_hash": slide.content_hash,
         "scale": [recipe.mpp, recipe.fallback_mpp],
     }

@@ -12,6 +12,7 @@ from histo_platform.pipeline.plan import make_plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.roster import make_roster
 from histo_platform.settings.pretraining import PretrainingSettings
+from histo_platform.slides.scale import MPP_AT_1X
 from histo_platform.store.reading import open_catalog
 from histo_platform.store.snapshots import published_summary
 from histo_platform.store.study import Study
@@ -39,13 +40,9 @@ class Selection:
     """Why, by slide."""
 
 
-def slide_name(slide: PlannedSlide) -> str:
-    return f"{slide.cohort}/{slide.file}"
-
-
 def source_of(study: Study, slide: PlannedSlide) -> Source:
-    recipe, path = slide.recipes[-1], study.slides_folder(slide.cohort) / slide.file
-    return Source(slide_name(slide), path, recipe.mpp, recipe.fallback_mpp)
+    recipe, path = slide.recipes[-1], study.slide_path(slide.cohort, slide.file)
+    return Source(slide.name, path, recipe.mpp, recipe.fallback_mpp)
 
 
 def slide_files(study: Study, settings: PretrainingSettings) -> list[PlannedSlide]:
@@ -113,8 +110,8 @@ def _find_tiles(
         found = None if slide.refusal else next(planned)
         grids.append(found.grids if found else [])
         if fault := found.fault if found else slide.refusal:
-            left_out[slide_name(slide)] = fault
-            say(f"Left out {slide_name(slide)}: {fault}")
+            left_out[slide.name] = fault
+            say(f"Left out {slide.name}: {fault}")
         total += sum(len(grid.corners) for grid in grids[-1])
         if total > MAX_TILES:
             raise SettingsError(
@@ -205,5 +202,5 @@ def _check_scores(
 def _scale_row(mpp: float, grids: list[Grid], counts: dict[str, list[int]]) -> dict[str, Any]:
     here = [place for place, grid in enumerate(grids) if grid.mpp == mpp]
     sums = {name: sum(values[place] for place in here) for name, values in counts.items()}
-    row = {"mpp": mpp, "magnification": f"{10 / mpp:.3g}x", "slides": len(here), **sums}
+    row = {"mpp": mpp, "magnification": f"{MPP_AT_1X / mpp:.3g}x", "slides": len(here), **sums}
     return {column: row.get(column) for column in SCALE_COLUMNS}

@@ -4,10 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
-from histo_platform.errors import SettingsError
-from histo_platform.store.files import UNFINISHED, flush_to_disk, unfinished_beside
+from histo_platform.store.files import (
+    UNFINISHED,
+    digest,
+    read_json,
+)
+from histo_platform.store.locks import alone
 from histo_platform.store.study import Study
 
 
@@ -50,22 +54,14 @@ class RunFolder:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Be the run's only writer. The study's own lock stays free, so slides go on arriving."""
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self.study.storage / f"pretraining-{self.name}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise SettingsError(
-                f"The run '{self.name}' is being trained by another process. Wait for it, or "
-                "start another with --name."
-            ) from None
-        try:
+        refusal = (
+            f"The run '{self.name}' is being trained by another process. Wait for it, or start "
+            "another with --name."
+        )
+        with alone(self.study.storage / f"pretraining-{self.name}.lock", refusal):
             for cut_short in self.path.glob(f"{UNFINISHED}*"):
                 cut_short.unlink()
             yield
-        finally:
-            lock.release()
 
 
 def run_folders(study: Study) -> list[RunFolder]:
@@ -73,15 +69,16 @@ def run_folders(study: Study) -> list[RunFolder]:
     return [RunFolder(study, record.parent.name) for record in records]
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file too large to copy in memory, which then appears at `path` whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = unfinished_beside(path)
-    try:
-        with unfinished.open("wb") as file:
-            yield file
-        flush_to_disk(unfinished)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+def pretraining_stamp(study: Study) -> str:
+    """Changes whenever the runs' published rows do. It reads no file."""
+    stamps = [
+        (folder.name, file.name, (stat := file.stat()).st_size, stat.st_mtime_ns)
+        for folder in run_folders(study)
+        for file in (folder.record, folder.progress, folder.weights)
+        if file.exists()
+    ]
+    return digest(stamps)
+
+
+def read_progress(folder: RunFolder) -> dict[str, Any]:
+    return read_json(folder.progress) or {"step": 0, "log": [], "unreadable": {}}

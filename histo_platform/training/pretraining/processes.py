@@ -67,7 +67,7 @@ class Processes:
 
 @contextmanager
 def join_processes(device_setting: str) -> Iterator[Processes]:
-    device = torch.device(choose_device(None if device_setting == "auto" else device_setting))
+    device = torch.device(choose_device(device_setting))
     count = int(os.environ.get("WORLD_SIZE", 1))
     local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if count > 1 and device.type == "mps":
