@@ -166,5 +166,6 @@ def _describe(row: dict[str, Any], settings: PretrainingSettings) -> str:
     line = f"Step {row['step']:,}/{settings.steps:,}: {', '.join(parts)}."
     # A new head tells little about any crop at first.
     if row["step"] > settings.steps / 2 and row["information"] < COLLAPSED_BELOW_NATS:
-        line += " Collapsed: the teacher says the same of every crop. See docs/pretraining.md."
+        line += " Collapsed: the teacher says the same of every crop."
+        line += " See the manual's Pre-training page."
     return line

@@ -44,15 +44,14 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class SlideTiles:
-    source: Source
+class SlideGrids:
     grids: list[Grid]
     """Those magnifications at which it has tiles."""
     fault: str | None = None
     """Why it has none, unless that is only for want of tissue."""
 
 
-def plan_slides(sources: Sequence[Source], scales: Sequence[TileSettings]) -> Iterator[SlideTiles]:
+def plan_slides(sources: Sequence[Source], scales: Sequence[TileSettings]) -> Iterator[SlideGrids]:
     """In the order of `sources`. `scales` differ only in `mpp`."""
     pool = ThreadPoolExecutor(min(cpu_count(), MAX_PLANNING_THREADS))
     try:
@@ -65,7 +64,7 @@ def describe_fault(error: Exception) -> str:
     return str(error) if isinstance(error, HistoError) else f"{type(error).__name__}: {error}"
 
 
-def _plan_slide(source: Source, scales: Sequence[TileSettings]) -> SlideTiles:
+def _plan_slide(source: Source, scales: Sequence[TileSettings]) -> SlideGrids:
     grids, refusals = [], []
     seen: Seen = {}
     try:
@@ -79,5 +78,5 @@ def _plan_slide(source: Source, scales: Sequence[TileSettings]) -> SlideTiles:
                 if len(grid):
                     grids.append(Grid(scale.mpp, grid.size, np.column_stack([grid.x, grid.y])))
     except Exception as error:  # Whatever is wrong with one slide, the others go on.
-        return SlideTiles(source, [], describe_fault(error))
-    return SlideTiles(source, grids, refusals[0] if refusals and not grids else None)
+        return SlideGrids([], describe_fault(error))
+    return SlideGrids(grids, refusals[0] if refusals and not grids else None)
