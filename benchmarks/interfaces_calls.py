@@ -15,7 +15,7 @@ from urllib.error import URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from benchmarks.interfaces_stopwatch import Stopwatch
-from benchmarks.interfaces_study import ENCODER, ONE_SLIDE_IN, write_imports, write_regions
+from benchmarks.interfaces_study import ENCODER, write_imports, write_regions
 from benchmarks.stored_study import COHORT, TILE_PX
 from histo_platform.pipeline.plan import make_plan
 from histo_platform.store.reading import open_catalog
@@ -138,10 +138,10 @@ def dagster(watch: Stopwatch) -> None:
 
     load = "from histo_platform.definitions import defs; defs.get_repository_def().get_all_jobs()"
     watch.run("Loading the definitions", sys.executable, "-c", load)
-    config, chosen = watch.scratch / "slides.json", plan.slides[::ONE_SLIDE_IN]
-    config.write_text(json.dumps(slide_run_config([slide.slide_id for slide in chosen])))
+    config = watch.scratch / "every-slide.json"
+    config.write_text(json.dumps(slide_run_config([slide.slide_id for slide in plan.slides])))
     with open_instance(plan) as instance:
-        call = "Assets `+embeddings`, a tenth of the slides, stored already"
+        call = "Assets `+embeddings`, every slide stored already"
         launch(call, "job", "execute", "--job", embed_slides.name, "--config", config)
         materialize("clusters+", "--partition", COHORT, case="nothing stale")
         materialize("tile_predictions", case="nothing stale")
