@@ -13,7 +13,7 @@ from histo_platform.browsing.colouring import cluster_colour, label_colours, lab
 from histo_platform.errors import SettingsError, SlideError
 from histo_platform.exchange.outcome import Outcome, failed
 from histo_platform.exchange.published import Published, check_destination
-from histo_platform.pipeline.imported import slide_frame
+from histo_platform.pipeline.frame import slide_frame
 from histo_platform.pipeline.review import Review
 from histo_platform.store.files import write_bytes
 

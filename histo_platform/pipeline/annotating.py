@@ -9,7 +9,7 @@ import polars as pl
 from histo_platform.annotations.files import FOLDER, NO_SLIDE, stamp
 from histo_platform.errors import HistoError
 from histo_platform.pipeline.cohort_state import CohortState
-from histo_platform.pipeline.imported import slide_frame
+from histo_platform.pipeline.frame import slide_frame
 from histo_platform.pipeline.purity import VERSION, purity_tables
 from histo_platform.pipeline.roster import Entry, usable
 from histo_platform.store.cohort_tables import Computed, Stored, stored_or_computed

@@ -13,6 +13,7 @@ from histo_platform.clustering.fractions import pool_fractions
 from histo_platform.errors import SettingsError
 from histo_platform.pipeline import outcomes
 from histo_platform.pipeline.cohort_state import CohortState, Step
+from histo_platform.pipeline.patients import Patients, read_patients
 from histo_platform.pipeline.plan import ANALYSIS_VERSION
 from histo_platform.pipeline.review import Review
 from histo_platform.pipeline.roster import usable
@@ -54,9 +55,7 @@ def patients_step(study: Study, cohort: CohortState) -> Stored:
     imaged = {p for entry in usable(cohort.roster) for p in cohort.patients_of(entry).values()}
 
     def compute(_: Path) -> Computed:
-        read = outcomes.read_patients(
-            cohort.name, study.cohort_folder(cohort.name), settings, imaged
-        )
+        read = read_patients(cohort.name, study.cohort_folder(cohort.name), settings, imaged)
         table = read.tables["patients"]
         facts = {
             "notes": read.notes,
@@ -195,5 +194,5 @@ def _features(fractions: Stored) -> pl.DataFrame:
     return fractions.table(fractions.table_names[0]).rename({"label": "cluster"}, strict=False)
 
 
-def _patients(stored: Stored) -> outcomes.Patients:
-    return outcomes.Patients(stored.tables(), stored.facts["notes"])
+def _patients(stored: Stored) -> Patients:
+    return Patients(stored.tables(), stored.facts["notes"])

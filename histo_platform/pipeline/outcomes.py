@@ -2,19 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from histo_platform.clinical.matching import unmatched_notes
-from histo_platform.clinical.patients import read_clinical
-from histo_platform.settings.clinical import STANDARD_BASELINES, ClinicalSettings
+from histo_platform.pipeline.patients import Patients
+from histo_platform.settings.clinical import STANDARD_BASELINES
 from histo_platform.settings.survival import SurvivalSettings
-from histo_platform.store.schemas.outcomes import MODEL_TABLES, PATIENT_TABLES, VALIDATION_TABLES
-from histo_platform.store.schemas.table import Table
+from histo_platform.store.frames import typed_frames
+from histo_platform.store.schemas.outcomes import MODEL_TABLES, VALIDATION_TABLES
 from histo_platform.survival.analysis import Analysis, analyse
 from histo_platform.survival.design import Cohort, Covariates
 from histo_platform.survival.saved import SavedModel
@@ -23,12 +21,6 @@ from histo_platform.survival.validation import validate
 VERSION = 4
 """Raised whenever the same inputs would give other tables."""
 
-_TYPES: dict[str, tuple[type, type[pl.DataType]]] = {
-    "VARCHAR": (str, pl.String),
-    "INTEGER": (int, pl.Int32),
-    "DOUBLE": (float, pl.Float64),
-    "BOOLEAN": (bool, pl.Boolean),
-}
 _NOMOGRAM_INPUTS = ("grade_group", "psa", "margin", "ece", "svi", "lni")
 _INPUTS = {"capra_s": _NOMOGRAM_INPUTS, "mskcc_s": (*_NOMOGRAM_INPUTS, "age")}
 
@@ -36,55 +28,10 @@ Rows = dict[str, list[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
-class Patients:
-    tables: dict[str, pl.DataFrame]
-    notes: list[str]
-
-
-@dataclass(frozen=True)
 class Outcomes:
     tables: dict[str, pl.DataFrame]
     notes: list[str]
     saved_models: list[dict[str, Any]]
-
-
-def read_patients(
-    cohort: str, folder: Path, settings: ClinicalSettings, slide_patients: set[str]
-) -> Patients:
-    clinical = read_clinical(folder, settings)
-    names = [column.name for column in PATIENT_TABLES[0].columns[2:]]
-    rows: Rows = {
-        "patients": [
-            {"patient_id": patient}
-            | {name: clinical.variables[name].get(patient) for name in names}
-            for patient in clinical.patient_ids
-        ],
-        "patient_covariates": [
-            {
-                "patient_id": patient,
-                "baseline": baseline,
-                "covariate": covariate,
-                "value": None if isinstance(values.get(patient), str) else values.get(patient),
-                "level": values[patient] if isinstance(values.get(patient), str) else None,
-            }
-            for baseline, covariates in clinical.baselines.items()
-            for covariate, values in covariates.items()
-            for patient in clinical.patient_ids
-        ],
-        "clinical_problems": [
-            {
-                "patient_id": problem.cell.patient_id,
-                "file": problem.cell.file,
-                "row_number": problem.cell.row,
-                "column_name": problem.cell.column,
-                "value": problem.cell.text,
-                "problem": problem.cause,
-            }
-            for problem in clinical.problems
-        ],
-    }
-    unmatched = unmatched_notes(clinical.patient_ids, slide_patients) if clinical.variables else []
-    return Patients(_frames(PATIENT_TABLES, rows, cohort=cohort), clinical.notes + unmatched)
 
 
 def model_outcomes(
@@ -117,7 +64,7 @@ def model_outcomes(
             notes.append(f"No {title} model: {analysis.obstacle}.")
     notes += _horizon_notes(rows["survival_summary"], saved, settings)
     return Outcomes(
-        _frames(MODEL_TABLES, rows, cohort=cohort, exploratory=exploratory), notes, saved
+        typed_frames(MODEL_TABLES, rows, cohort=cohort, exploratory=exploratory), notes, saved
     )
 
 
@@ -151,7 +98,7 @@ def validate_outcomes(
                 f"No risks from {subject}, only scores: its follow-up says nothing about "
                 f"{models[0].horizon_years:g} years. Change `survival.horizon_years`."
             )
-    tables = _frames(
+    tables = typed_frames(
         VALIDATION_TABLES, rows, cohort=cohort, model_cohort=model_cohort, exploratory=exploratory
     )
     return Outcomes(tables, notes, [])
@@ -224,24 +171,3 @@ def _collect(rows: Rows, baseline: str, analysis: Analysis, exclusions: str) -> 
     excluded = [{"patient_id": p, "reason": why} for p, why in sorted(analysis.excluded.items())]
     for table, found in (analysis.rows | {exclusions: excluded}).items():
         rows[table] += [{"baseline": baseline, **row} for row in found]
-
-
-def _frames(
-    tables: Sequence[Table], rows: Mapping[str, list[dict[str, Any]]], **constants: object
-) -> dict[str, pl.DataFrame]:
-    """Every table, typed even when it is empty, with NULL for NaN."""
-    frames = {}
-    for table in tables:
-        series = []
-        for column in table.columns:
-            convert, dtype = _TYPES[column.type]
-            source = (
-                [constants] * len(rows[table.name])
-                if column.name in constants
-                else rows[table.name]
-            )
-            found = (row[column.name] for row in source)
-            values = [None if value is None else convert(value) for value in found]
-            series.append(pl.Series(column.name, values, dtype))
-        frames[table.name] = pl.DataFrame(series).fill_nan(None)
-    return frames

@@ -112,11 +112,10 @@ def _count_once(group: list[Entry], known_patients: Callable[[], set[str]]) -> l
 
 
 def _clinical_patients(study: Study, cohort: str) -> set[str]:
-    from histo_platform.pipeline.outcomes import read_patients
+    from histo_platform.clinical.patients import read_clinical
 
     settings = study.settings.cohort(cohort).clinical
     try:
-        patients = read_patients(cohort, study.cohort_folder(cohort), settings, set())
+        return set(read_clinical(study.cohort_folder(cohort), settings).patient_ids)
     except SheetError:
         return set()  # Reported with the cohort's patients, and no model is fitted meanwhile.
-    return set(patients.tables["patients"]["patient_id"])

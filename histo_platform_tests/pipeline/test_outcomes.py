@@ -8,7 +8,8 @@ from polars.testing import assert_frame_equal
 
 from benchmarks.simulated_cohorts import OWN_BASELINE, simulate
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.outcomes import model_outcomes, read_patients, validate_outcomes
+from histo_platform.pipeline.outcomes import model_outcomes, validate_outcomes
+from histo_platform.pipeline.patients import read_patients
 from histo_platform.settings.clinical import ClinicalSettings
 from histo_platform.settings.survival import SurvivalSettings
 from histo_platform.store.schemas.outcomes import TABLES

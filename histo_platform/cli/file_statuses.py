@@ -1,0 +1,47 @@
+"""What export, import and regions share: counting files as they finish, then listing them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import astuple
+from typing import TYPE_CHECKING
+
+import click
+
+from histo_platform.cli.rows import print_rows
+from histo_platform.wording import printable
+
+if TYPE_CHECKING:
+    from histo_platform.exchange.outcome import Outcome
+
+Command = Callable[..., None]
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is there already.")
+
+
+def gather(statuses: Iterable[Outcome]) -> list[Outcome]:
+    gathered = []
+    for one in statuses:
+        gathered.append(one)
+        if sys.stderr.isatty():
+            click.echo(f"\r{len(gathered):,} done", err=True, nl=False)
+    if sys.stderr.isatty():
+        click.echo("\r\x1b[K", err=True, nl=False)
+    return gathered
+
+
+def finish(statuses: list[Outcome], style: str, counted: str = "tiles") -> None:
+    """A table has a row for each status, then the reasons; CSV and JSON a row for each slide."""
+    if style == "table":
+        groups: dict[str, list[int]] = {one.status: [] for one in statuses}
+        for one in statuses:
+            groups[one.status].append(one.n_tiles)
+        print_rows(
+            ("status", "slides", counted), [(s, len(n), sum(n)) for s, n in groups.items()], style
+        )
+        for one in statuses:
+            if one.reason:
+                click.echo(printable(f"{one.status.title()}: {one.file}: {one.reason}"))
+    else:
+        print_rows(("file", "status", counted, "reason"), map(astuple, statuses), style)
+    sys.exit(any(one.reason for one in statuses))
