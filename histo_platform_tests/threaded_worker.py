@@ -3,17 +3,17 @@
 import queue
 import threading
 
-from histo_platform.pipeline.ingest import assignment_for
+from histo_platform.pipeline.ingest import setup_for
 from histo_platform.pipeline.workers.embedder import Embedder
 from histo_platform.pipeline.workers.messages import Died
 from histo_platform.pipeline.workers.supervisor import Supervisor
 
 
 class ThreadedWorker:
-    def __init__(self, assignment):
+    def __init__(self, setup):
         self.tasks, self.messages = queue.SimpleQueue(), queue.SimpleQueue()
         self.send, self.receive = self.tasks.put, self.messages.get
-        embedder = Embedder(assignment, self.messages.put)
+        embedder = Embedder(setup, self.messages.put)
         self.thread = threading.Thread(target=self._serve, args=(embedder,), daemon=True)
         self.thread.start()
 
@@ -29,5 +29,5 @@ class ThreadedWorker:
 
 
 def start_threaded_workers(plan, slides):
-    assignment = assignment_for(plan, slides)
-    return Supervisor([lambda: ThreadedWorker(assignment)], timeout_seconds=120)
+    setup = setup_for(plan, slides)
+    return Supervisor([lambda: ThreadedWorker(setup)], timeout_seconds=120)

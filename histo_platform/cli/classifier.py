@@ -136,14 +136,14 @@ def predict(
     With no NAME: the classifiers that are applied already, or else the newest.
     """
     from histo_platform.cli.rows import print_rows
-    from histo_platform.cli.updating import republish, score_tiles
+    from histo_platform.cli.updating import republish, run_classifiers
     from histo_platform.pipeline.classifying.applied import apply_classifiers
     from histo_platform.pipeline.plan import make_plan
 
     with writing(study):
         plan = make_plan(study)
         scorings = apply_classifiers(plan, list(names), trained_mpp, resample)
-        scored = score_tiles(plan)
+        scored = run_classifiers(plan)
         if make_plan(study).needs_publishing():
             republish(study)
     rows = []

@@ -13,7 +13,7 @@ from histo_platform.cli.options import format_option, say, study_option, writing
 from histo_platform.errors import storage_error
 
 if TYPE_CHECKING:
-    from histo_platform.exchange.outcome import Outcome
+    from histo_platform.exchange.outcome import FileStatus
     from histo_platform.exchange.published import Published
     from histo_platform.store.study import Study
 
@@ -82,7 +82,7 @@ def tiles(labels: str, per_label: int | None, **options: Any) -> None:
 
 
 def _export(
-    write: Callable[[Published, Path], Iterable[Outcome]],
+    write: Callable[[Published, Path], Iterable[FileStatus]],
     study: Study,
     out: Path,
     cohorts: tuple[str, ...],

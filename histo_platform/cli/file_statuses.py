@@ -13,13 +13,13 @@ from histo_platform.cli.rows import print_rows
 from histo_platform.wording import printable
 
 if TYPE_CHECKING:
-    from histo_platform.exchange.outcome import Outcome
+    from histo_platform.exchange.outcome import FileStatus
 
 Command = Callable[..., None]
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is there already.")
 
 
-def gather(statuses: Iterable[Outcome]) -> list[Outcome]:
+def gather(statuses: Iterable[FileStatus]) -> list[FileStatus]:
     gathered = []
     for one in statuses:
         gathered.append(one)
@@ -30,7 +30,7 @@ def gather(statuses: Iterable[Outcome]) -> list[Outcome]:
     return gathered
 
 
-def finish(statuses: list[Outcome], style: str, counted: str = "tiles") -> None:
+def finish(statuses: list[FileStatus], style: str, counted: str = "tiles") -> None:
     """A table has a row for each status, then the reasons; CSV and JSON a row for each slide."""
     if style == "table":
         groups: dict[str, list[int]] = {one.status: [] for one in statuses}

@@ -11,7 +11,7 @@ from histo_platform.cli.file_statuses import Command, finish, gather
 from histo_platform.cli.options import format_option, say, study_option, writing
 
 if TYPE_CHECKING:
-    from histo_platform.exchange.layouts import Layout
+    from histo_platform.exchange.layouts import FileFormat
     from histo_platform.store.study import Study
 
 
@@ -73,7 +73,7 @@ def remove_imported(study: Study, cohort: str, slides: tuple[str, ...]) -> None:
     click.echo(f"Imported slides dropped: {count:,}. The files that they came from are untouched.")
 
 
-def _import(file_format: Layout, study: Study, style: str, **stated: Any) -> None:
+def _import(file_format: FileFormat, study: Study, style: str, **stated: Any) -> None:
     from histo_platform.cli.summary import print_summary
     from histo_platform.cli.updating import republish
     from histo_platform.exchange.importing import Request, import_embeddings

@@ -35,7 +35,7 @@ def update_study(
             plan = make_plan(study)
         elif not unscored(plan):
             say("Nothing to do: the study is up to date.")
-        if score_tiles(plan):
+        if run_classifiers(plan):
             plan = make_plan(study)
     print_summary(plan, style)
     return int(has_faults(plan))
@@ -48,7 +48,7 @@ def republish(study: Study) -> None:
     refresh(study, say_waiting)
 
 
-def score_tiles(plan: Plan) -> list[Scored]:
+def run_classifiers(plan: Plan) -> list[Scored]:
     """With every applied classifier, and publish. The caller holds the writer's lock."""
     if not unscored(plan):
         return []

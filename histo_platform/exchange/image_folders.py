@@ -14,7 +14,7 @@ import polars as pl
 import simplejpeg
 
 from histo_platform.errors import SettingsError, SlideError
-from histo_platform.exchange.outcome import Outcome, failed
+from histo_platform.exchange.outcome import FileStatus, failed
 from histo_platform.exchange.published import Published, check_destination
 from histo_platform.machine import cpu_count
 from histo_platform.pipeline.labelled_tiles import labelled_tiles
@@ -32,7 +32,7 @@ _WINDOWS_DEVICES = re.compile(r"(?i)con|prn|aux|nul|(com|lpt)\d")
 
 def export_tiles(
     published: Published, out: Path, from_annotations: bool = False, per_label: int | None = None
-) -> Iterator[Outcome]:
+) -> Iterator[FileStatus]:
     """`per_label` takes a random, repeatable sample of the labels that have more tiles."""
     study = published.study
     check_destination(study, [out / SHEET], overwrite=True)
@@ -68,7 +68,7 @@ def export_tiles(
                 [inert(cell) if isinstance(cell, str) else cell for cell in row]
                 for row in part.iter_rows()
             )
-            yield Outcome(slide.name, "exported", part.height)
+            yield FileStatus(slide.name, "exported", part.height)
 
 
 def folder_names(labels: Iterable[str]) -> dict[str, str]:

@@ -13,8 +13,8 @@ import xxhash
 from histo_platform.embedding.job import EmbeddedSlide, SlideJob
 from histo_platform.errors import HistoError, SettingsError
 from histo_platform.exchange import compatibility
-from histo_platform.exchange.layouts import Header, Layout
-from histo_platform.exchange.outcome import Outcome, failed
+from histo_platform.exchange.layouts import FileFormat, Header
+from histo_platform.exchange.outcome import FileStatus, failed
 from histo_platform.pipeline.imported import IMPORTED, import_recipe, slides_of_imports
 from histo_platform.pipeline.pixels import open_planned
 from histo_platform.pipeline.plan import Plan, make_plan
@@ -32,7 +32,7 @@ _THUMBNAIL_PX = 512
 
 @dataclass(frozen=True)
 class Request:
-    layout: Layout
+    file_format: FileFormat
     folder: Path
     cohort: str
     encoder: str | None = None
@@ -52,7 +52,7 @@ class _Source:
 
 def import_embeddings(
     study: Study, request: Request, say: Callable[[str], None] = lambda _: None
-) -> Iterator[Outcome]:
+) -> Iterator[FileStatus]:
     """May write to `histo.toml`, so open the study again before publishing it."""
     _check_cohort(study, request.cohort)
     sources, unreadable = _read_headers(request)
@@ -126,10 +126,10 @@ def _check_cohort(study: Study, cohort: str) -> None:
         )
 
 
-def _read_headers(request: Request) -> tuple[dict[str, _Source], list[Outcome]]:
-    found = request.layout.find(request.folder)
+def _read_headers(request: Request) -> tuple[dict[str, _Source], list[FileStatus]]:
+    found = request.file_format.find(request.folder)
     if not found:
-        raise SettingsError(f"There are no {request.layout.wanted} under {request.folder}.")
+        raise SettingsError(f"There are no {request.file_format.wanted} under {request.folder}.")
     counts = Counter(found.values())
     sources, failures = {}, []
     for path, name in found.items():
@@ -137,7 +137,7 @@ def _read_headers(request: Request) -> tuple[dict[str, _Source], list[Outcome]]:
         try:
             if counts[name] > 1:
                 raise HistoError(f"Another file is for the slide '{name}' too. Keep one.")
-            header = request.layout.header(path)
+            header = request.file_format.header(path)
             sources[file] = _Source(
                 path, name, replace(header, size=header.size or request.tile_size)
             )
@@ -171,11 +171,11 @@ def _with_slides(plan: Plan, cohort: str, sources: dict[str, _Source]) -> dict[s
 
 def _import(
     plan: Plan, request: Request, file: str, source: _Source, earlier: dict[str, SlideRecord]
-) -> Outcome:
+) -> FileStatus:
     header, recipe_id = source.header, import_recipe(plan.space).id
     if source.is_ambiguous:
         raise HistoError("Several slides have this name. Put it in the same subfolder as its own.")
-    corners, embeddings = request.layout.tiles(source.path)
+    corners, embeddings = request.file_format.tiles(source.path)
     if header.width and header.height and (corners >= (header.width, header.height)).any():
         raise HistoError(
             f"Its tiles lie outside the slide ({header.width:,} x {header.height:,} pixels). Check "
@@ -192,10 +192,12 @@ def _import(
         before = None
     if before and not request.replace:
         if before.content_hash == content_hash:
-            return Outcome(file, "unchanged", header.n_tiles)
-        return Outcome(file, "skipped", 0, "Its slide has other embeddings. --replace takes these.")
+            return FileStatus(file, "unchanged", header.n_tiles)
+        return FileStatus(
+            file, "skipped", 0, "Its slide has other embeddings. --replace takes these."
+        )
     folder = result_folder(plan.study.storage, result_id(content_hash, recipe_id))
-    slide = _as_embedded(plan.study, request.layout, source, corners, embeddings)
+    slide = _as_embedded(plan.study, request.file_format, source, corners, embeddings)
     result = write_result(folder, slide, recipe_id, header.weights_hash or "")
     stat = source.path.stat()
     record = SlideRecord(
@@ -213,11 +215,15 @@ def _import(
     commit_record(plan.study, record)
     if before and before.imported and before.slide_id != record.slide_id:  # by another path
         remove_record(plan.study, before.slide_id)
-    return Outcome(file, "imported", header.n_tiles)
+    return FileStatus(file, "imported", header.n_tiles)
 
 
 def _as_embedded(
-    study: Study, layout: Layout, source: _Source, corners: np.ndarray, embeddings: np.ndarray
+    study: Study,
+    file_format: FileFormat,
+    source: _Source,
+    corners: np.ndarray,
+    embeddings: np.ndarray,
 ) -> EmbeddedSlide:
     size, unknown = source.header.size or 0, np.full(len(corners), np.nan)
     return EmbeddedSlide(
@@ -225,7 +231,7 @@ def _as_embedded(
         width=0,
         height=0,
         mpp=0,
-        scanner=f"imported from {layout.tool}",
+        scanner=f"imported from {file_format.tool}",
         origin=(0, 0),
         x=corners[:, 0],
         y=corners[:, 1],

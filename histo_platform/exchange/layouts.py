@@ -50,7 +50,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileFormat:
     tool: str
     wanted: str
     """The files to look for, in words."""
@@ -185,7 +185,7 @@ def _readable(kind: str) -> Iterator[None]:
         raise HistoError(f"It cannot be read as {kind} ({error}). Copy it again.") from None
 
 
-H5 = Layout("TRIDENT or CLAM", ".h5 files", _find_h5, _h5_header, _h5_tiles)
-HISTOENCODER = Layout(
+H5 = FileFormat("TRIDENT or CLAM", ".h5 files", _find_h5, _h5_header, _h5_tiles)
+HISTOENCODER = FileFormat(
     "HistoEncoder", "features.parquet files", _find_parquet, _parquet_header, _parquet_tiles
 )

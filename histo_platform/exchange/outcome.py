@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FileStatus:
     file: str
     status: str
     n_tiles: int = 0
     reason: str | None = None
 
 
-def failed(file: str, error: Exception | str) -> Outcome:
-    return Outcome(file, "failed", reason=str(error))
+def failed(file: str, error: Exception | str) -> FileStatus:
+    return FileStatus(file, "failed", reason=str(error))

@@ -11,7 +11,7 @@ import shapely
 
 from histo_platform.browsing.colouring import cluster_colour, label_colours, label_of
 from histo_platform.errors import SettingsError, SlideError
-from histo_platform.exchange.outcome import Outcome, failed
+from histo_platform.exchange.outcome import FileStatus, failed
 from histo_platform.exchange.published import Published, check_destination
 from histo_platform.pipeline.frame import slide_frame
 from histo_platform.pipeline.review import Review
@@ -20,7 +20,7 @@ from histo_platform.store.files import write_bytes
 
 def export_qupath(
     published: Published, out: Path, by_label: bool = False, overwrite: bool = False
-) -> Iterator[Outcome]:
+) -> Iterator[FileStatus]:
     """An annotation for each cluster, classed by its label if it has one; or one for each label."""
     published.require_clusters()
     if by_label and not any(node.label for node in published.review.nodes.values()):
@@ -35,7 +35,7 @@ def export_qupath(
             continue
         content, n_tiles = geojson(published.tiles_of(slide), origin, published.review, by_label)
         write_bytes(target, content)
-        yield Outcome(slide.name, "exported", n_tiles)
+        yield FileStatus(slide.name, "exported", n_tiles)
 
 
 def geojson(

@@ -17,7 +17,7 @@ import polars as pl
 from histo_platform.embedding.units import plan_units
 from histo_platform.encoders.normalization import Normalization, pool_statistics, tile_statistics
 from histo_platform.errors import SettingsError, SlideError
-from histo_platform.exchange.outcome import Outcome, failed
+from histo_platform.exchange.outcome import FileStatus, failed
 from histo_platform.exchange.region_sheet import Region, read_regions
 from histo_platform.machine import cpu_count
 from histo_platform.pipeline.pixels import open_planned
@@ -48,7 +48,7 @@ def embed_regions(
     cohort: str | None = None,
     centres: bool = False,
     overwrite: bool = False,
-) -> Iterator[Outcome]:
+) -> Iterator[FileStatus]:
     """The caller holds the writer's lock. Slides with the same rows are not embedded again."""
     plan = make_plan(study)
     if cohort and cohort not in study.cohorts():
@@ -91,7 +91,7 @@ def embed_regions(
                 "n_regions": len(given),
             }
         )
-        yield Outcome(slide.name, "embedded", len(given))
+        yield FileStatus(slide.name, "embedded", len(given))
     if any(parts.values()):
         replace_region_set(study, name, parts)
 

@@ -6,20 +6,20 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from histo_platform.exchange.outcome import Outcome
+from histo_platform.exchange.outcome import FileStatus
 from histo_platform.exchange.published import Published, PublishedSlide, check_destination
 from histo_platform.slides.scale import MPP_AT_1X
 from histo_platform.store.files import replacing
 from histo_platform.store.results import read_embeddings, read_squares
 
 
-def export_h5(published: Published, out: Path, overwrite: bool = False) -> Iterator[Outcome]:
+def export_h5(published: Published, out: Path, overwrite: bool = False) -> Iterator[FileStatus]:
     targets = [out / f"{slide.name}.h5" for slide in published.slides]
     check_destination(published.study, targets, overwrite)
     for slide, target in zip(published.slides, targets, strict=True):
         with replacing(target) as unfinished, h5py.File(unfinished, "w", locking=False) as file:
             _write(file, published, slide)
-        yield Outcome(slide.name, "exported", slide.result.n_tiles)
+        yield FileStatus(slide.name, "exported", slide.result.n_tiles)
 
 
 def _write(file: h5py.File, published: Published, slide: PublishedSlide) -> None:

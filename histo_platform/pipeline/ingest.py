@@ -12,7 +12,7 @@ from histo_platform.pipeline.plan import Plan
 from histo_platform.pipeline.planned_slide import PlannedSlide
 from histo_platform.pipeline.study_encoder import weights_pin
 from histo_platform.pipeline.workers.local import LocalWorker
-from histo_platform.pipeline.workers.messages import Assignment, Finished, Task
+from histo_platform.pipeline.workers.messages import Finished, Task, WorkerSetup
 from histo_platform.pipeline.workers.supervisor import Launch, Supervisor
 from histo_platform.store.records import SlideRecord, commit_record
 from histo_platform.store.study import Study
@@ -26,10 +26,10 @@ class Ingested:
     """False when a stored result was reused, or there is none."""
 
 
-def assignment_for(plan: Plan, slides: Sequence[PlannedSlide]) -> Assignment:
+def setup_for(plan: Plan, slides: Sequence[PlannedSlide]) -> WorkerSetup:
     study, encoder = plan.study, plan.study.settings.encoder
     weights = str(study.encoder_weights) if study.encoder_weights else None
-    return Assignment(
+    return WorkerSetup(
         storage=study.storage,
         encoder=encoder.model_copy(update={"weights": weights}),
         weights_pin=weights_pin(plan),
@@ -40,18 +40,18 @@ def assignment_for(plan: Plan, slides: Sequence[PlannedSlide]) -> Assignment:
 
 def start_workers(plan: Plan, slides: Sequence[PlannedSlide]) -> Supervisor:
     """Returns at once; the encoder loads meanwhile. `slides` is all that they will be given."""
-    compute, assignment = plan.study.settings.compute, assignment_for(plan, slides)
+    compute, setup = plan.study.settings.compute, setup_for(plan, slides)
     if compute.ray_address:
         require_extra("ray", "ray", "[compute] ray_address")
         from histo_platform.pipeline.workers.on_ray import ray_launchers
 
         # Ray numbers the GPUs anew for each actor, so only the choice of the CPU carries over.
         device = "cpu" if compute.device == "cpu" else "auto"
-        launchers = ray_launchers(compute.ray_address, replace(assignment, device=device))
+        launchers = ray_launchers(compute.ray_address, replace(setup, device=device))
         return Supervisor(launchers, compute.slide_timeout_seconds)
 
     def launcher_for(device: str) -> Launch:
-        return partial(LocalWorker, replace(assignment, device=device))
+        return partial(LocalWorker, replace(setup, device=device))
 
     return Supervisor([launcher_for(compute.device)], compute.slide_timeout_seconds, launcher_for)
 

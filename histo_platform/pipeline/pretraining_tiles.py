@@ -16,7 +16,7 @@ from histo_platform.slides.scale import MPP_AT_1X
 from histo_platform.store.reading import open_catalog
 from histo_platform.store.snapshots import published_summary
 from histo_platform.store.study import Study
-from histo_platform.training.pretraining.balance import Predictions, balance, score_tiles
+from histo_platform.training.pretraining.balance import Predictions, balance, mean_scores
 from histo_platform.training.pretraining.index import MAX_TILES, list_tiles
 from histo_platform.training.pretraining.planning import Grid, Source, plan_slides
 
@@ -78,7 +78,7 @@ def select_tiles(study: Study, settings: PretrainingSettings, say: Say) -> Selec
         positive, counts["unscored"] = [], []
         for of_slide, found in zip(grids, _predictions(study, classifier, slides), strict=True):
             for grid in of_slide:
-                scores = score_tiles(grid, found) if found else np.full(len(grid.corners), np.nan)
+                scores = mean_scores(grid, found) if found else np.full(len(grid.corners), np.nan)
                 positive.append(scores > np.float32(settings.score_threshold))
                 counts["unscored"].append(int(np.isnan(scores).sum()))
         counts["positive"] = [int(flags.sum()) for flags in positive]

@@ -8,7 +8,7 @@ from histo_platform.pipeline.review import Review
 
 
 @dataclass(frozen=True)
-class Progress:
+class ReviewProgress:
     share_of_cluster: dict[str, float]
     share_of_label: dict[str, float]
     """Artefacts count as a label here."""
@@ -19,13 +19,13 @@ class Progress:
         return sum(self.share_of_label.values())
 
 
-def measure_progress(review: Review, n_tiles: dict[str, int]) -> Progress:
+def measure_progress(review: Review, n_tiles: dict[str, int]) -> ReviewProgress:
     """`n_tiles` is by leaf."""
     total = max(1, sum(n_tiles.values()))
     labelled: Counter[str | None] = Counter()
     for leaf, n in n_tiles.items():
         labelled[label_of(review, leaf)] += n
-    return Progress(
+    return ReviewProgress(
         {leaf: n / total for leaf, n in n_tiles.items()},
         {label: labelled[label] / total for label in label_colours(review) if labelled[label]},
         sum(not label_of(review, leaf) for leaf in review.leaves),

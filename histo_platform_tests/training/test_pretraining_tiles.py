@@ -12,7 +12,7 @@ import torch
 from histo_platform.errors import SlideError
 from histo_platform.settings.pretraining import PretrainingSettings
 from histo_platform.settings.tiles import TileSettings
-from histo_platform.training.pretraining.balance import Predictions, balance, score_tiles
+from histo_platform.training.pretraining.balance import Predictions, balance, mean_scores
 from histo_platform.training.pretraining.index import TileIndex, Visits, list_tiles
 from histo_platform.training.pretraining.planning import Grid, Source, plan_slides
 from histo_platform.training.pretraining.processes import Processes
@@ -75,7 +75,7 @@ def test_a_tile_scores_the_mean_of_what_it_overlaps_by_area():
                 np.average(predictions.scores, weights=areas) if areas.any() else np.nan
             )
         assert 0 < np.isnan(expected).sum() < len(expected)
-        np.testing.assert_allclose(score_tiles(Grid(1, size, corners), predictions), expected, 1e-6)
+        np.testing.assert_allclose(mean_scores(Grid(1, size, corners), predictions), expected, 1e-6)
 
 
 def test_balancing_keeps_every_positive_tile_and_twice_as_many_others_from_anywhere():

@@ -15,7 +15,6 @@ from histo_platform.errors import HistoError, storage_error
 from histo_platform.pipeline.recipe import result_id
 from histo_platform.pipeline.study_encoder import check_pinned
 from histo_platform.pipeline.workers.messages import (
-    Assignment,
     Fatal,
     Finished,
     Log,
@@ -23,6 +22,7 @@ from histo_platform.pipeline.workers.messages import (
     Ready,
     Started,
     Task,
+    WorkerSetup,
 )
 from histo_platform.slides.formats import stamp_of
 from histo_platform.store.files import hash_files, write_json
@@ -37,8 +37,8 @@ _HASHED_AHEAD = 2
 
 
 class Embedder:
-    def __init__(self, assignment: Assignment, say: Callable[[Message], None]) -> None:
-        self._assignment = assignment
+    def __init__(self, setup: WorkerSetup, say: Callable[[Message], None]) -> None:
+        self._setup = setup
         self._say = say
         self._jobs: queue.Queue[SlideJob | None] = queue.Queue(_HASHED_AHEAD)
         self._lock = threading.Lock()
@@ -64,8 +64,8 @@ class Embedder:
         from histo_platform.encoders import load_encoder
         from histo_platform.encoders.devices import available_devices
 
-        settings, pin = self._assignment.encoder, self._assignment.weights_pin
-        asked = self._assignment.device
+        settings, pin = self._setup.encoder, self._setup.weights_pin
+        asked = self._setup.device
         device, *others = available_devices() if asked == "auto" else [asked]
         encoder = load_encoder(settings.name, settings.weights, settings.normalize, device=device)
         check_pinned(encoder, pin)
@@ -73,8 +73,8 @@ class Embedder:
             with storage_error(pin.parent):
                 write_json(pin, encoder.weights_hash)
         # Before saying so, since compiling may take longer than a reader is allowed to.
-        size = self._assignment.tile_size
-        encoder.engine(size, size, self._assignment.expected_tiles)
+        size = self._setup.tile_size
+        encoder.engine(size, size, self._setup.expected_tiles)
         self._say(Ready(device, others))
         return encoder
 
@@ -103,7 +103,7 @@ class Embedder:
         names = [result_id(content_hash, recipe_id) for recipe_id in task.recipe_ids]
         with self._lock:
             for name in names:
-                if result := read_result(result_folder(self._assignment.storage, name)):
+                if result := read_result(result_folder(self._setup.storage, name)):
                     self._finish(task, Finished(key, content_hash, result, reused=True))
                     return
             if names[-1] in self._waiting:
@@ -120,7 +120,7 @@ class Embedder:
                 self._say(Progress(tasks[0].job.key, done, planned))
 
         jobs = iter(self._jobs.get, None)
-        for slide in embed_slides(jobs, encoder, on_progress, self._assignment.expected_tiles):
+        for slide in embed_slides(jobs, encoder, on_progress, self._setup.expected_tiles):
             task = self._waiting[slide.job.key][0]
             finished = self._store(task, slide, encoder.weights_hash)
             with self._lock:
@@ -136,7 +136,7 @@ class Embedder:
         if not content_hash or _has_changed(task):
             return Finished(key)
         recipe_id = task.recipe_ids[-1 if slide.mpp == task.job.fallback_mpp else 0]
-        folder = result_folder(self._assignment.storage, result_id(content_hash, recipe_id))
+        folder = result_folder(self._setup.storage, result_id(content_hash, recipe_id))
         with storage_error(folder.parent):
             return Finished(key, content_hash, write_result(folder, slide, recipe_id, weights_hash))
 

@@ -12,17 +12,17 @@ import threading
 import traceback
 from typing import IO, Any
 
-from histo_platform.pipeline.workers.messages import Assignment, Died, Message, Ready, Task
+from histo_platform.pipeline.workers.messages import Died, Message, Ready, Task, WorkerSetup
 
 
 class LocalWorker:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         # Not multiprocessing, whose children import the parent's main module: Dagster's is slow.
         command = [sys.executable, "-P", "-m", __name__]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         # A hung worker stops reading, and a full pipe must not hang its supervisor too.
-        self._outbox: queue.SimpleQueue[Assignment | Task | None] = queue.SimpleQueue()
-        self._outbox.put(assignment)
+        self._outbox: queue.SimpleQueue[WorkerSetup | Task | None] = queue.SimpleQueue()
+        self._outbox.put(setup)
         threading.Thread(target=self._deliver, args=(self._process.stdin,), daemon=True).start()
 
     def send(self, task: Task) -> None:
@@ -60,7 +60,7 @@ def _serve_parent() -> None:
     # Whatever a library prints goes to standard error, clear of the messages.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    assignment = pickle.load(sys.stdin.buffer)
+    setup = pickle.load(sys.stdin.buffer)
     tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
 
     def listen() -> None:
@@ -81,7 +81,7 @@ def _serve_parent() -> None:
     from histo_platform.pipeline.workers.embedder import Embedder, forward_log
 
     forward_log(say)
-    Embedder(assignment, say).serve(iter(tasks.get, None))
+    Embedder(setup, say).serve(iter(tasks.get, None))
 
 
 if __name__ == "__main__":

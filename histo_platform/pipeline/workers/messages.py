@@ -12,7 +12,7 @@ from histo_platform.store.records import SlideResult
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerSetup:
     """What a worker is started with."""
 
     storage: Path

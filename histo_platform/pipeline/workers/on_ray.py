@@ -13,10 +13,10 @@ from typing import Any
 import ray
 
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.workers.messages import Assignment, Died, Fatal, Message, Task, Worker
+from histo_platform.pipeline.workers.messages import Died, Fatal, Message, Task, Worker, WorkerSetup
 
 
-def ray_launchers(address: str, assignment: Assignment) -> list[Callable[[], Worker]]:
+def ray_launchers(address: str, setup: WorkerSetup) -> list[Callable[[], Worker]]:
     """One for each of the cluster's GPUs, or for each machine when no GPU is to be used."""
     if not ray.is_initialized():
         _check_reachable(address)
@@ -25,9 +25,9 @@ def ray_launchers(address: str, assignment: Assignment) -> list[Callable[[], Wor
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ray.exceptions.RayError, ConnectionError, RuntimeError) as error:
             raise SettingsError(f"Could not join the Ray cluster at {address}: {error}") from None
-    gpus = 0 if assignment.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
+    gpus = 0 if setup.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
     machines = sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
-    return [partial(RayWorker, assignment, gpus > 0)] * (gpus or max(machines, 1))
+    return [partial(RayWorker, setup, gpus > 0)] * (gpus or max(machines, 1))
 
 
 def _check_reachable(address: str) -> None:
@@ -43,11 +43,11 @@ def _check_reachable(address: str) -> None:
 
 
 class RayWorker:
-    def __init__(self, assignment: Assignment, on_gpu: bool) -> None:
+    def __init__(self, setup: WorkerSetup, on_gpu: bool) -> None:
         # Not restarted by Ray: the supervisor must learn of a death to find the slide behind it.
         options = {"num_gpus": int(on_gpu), "num_cpus": int(not on_gpu), "max_concurrency": 4}
         actor_class = ray.remote(EmbeddingActor).options(scheduling_strategy="SPREAD", **options)
-        self._actor: Any = actor_class.remote(assignment)
+        self._actor: Any = actor_class.remote(setup)
         self._received: deque[Message] = deque()
 
     def send(self, task: Task) -> None:
@@ -66,10 +66,10 @@ class RayWorker:
 
 
 class EmbeddingActor:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._messages: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, args=(assignment,), daemon=True).start()
+        threading.Thread(target=self._serve, args=(setup,), daemon=True).start()
 
     def put(self, task: Task) -> None:
         self._tasks.put(task)
@@ -78,16 +78,16 @@ class EmbeddingActor:
         first = self._messages.get()
         return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
 
-    def _serve(self, assignment: Assignment) -> None:
+    def _serve(self, setup: WorkerSetup) -> None:
         try:
             from histo_platform.pipeline.workers.embedder import Embedder, forward_log
 
             forward_log(self._messages.put)
-            if assignment.storage.is_dir():
-                Embedder(assignment, self._messages.put).serve(iter(self._tasks.get, None))
+            if setup.storage.is_dir():
+                Embedder(setup, self._messages.put).serve(iter(self._tasks.get, None))
             else:
                 fault = (
-                    f"The Ray machine {socket.gethostname()} cannot see {assignment.storage}. "
+                    f"The Ray machine {socket.gethostname()} cannot see {setup.storage}. "
                     "Mount the study and its slides at the same paths on every machine."
                 )
                 self._messages.put(Fatal(SettingsError(fault)))

@@ -19,7 +19,7 @@ class Predictions:
     scores: np.ndarray
 
 
-def score_tiles(grid: Grid, predictions: Predictions) -> np.ndarray:
+def mean_scores(grid: Grid, predictions: Predictions) -> np.ndarray:
     """float32 (n,): the mean of the scores that each tile overlaps, by area; NaN without any.
 
     Not their maximum: a 5x tile covers over a hundred, of which one is nearly always high.
