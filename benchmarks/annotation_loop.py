@@ -24,11 +24,11 @@ from histo_platform.annotations.purity import (
     groupings,
     pure_shares,
 )
-from histo_platform.pipeline.analysis import refresh
-from histo_platform.pipeline.labelling import label_cluster, read_review
-from histo_platform.pipeline.splitting import split_cluster
+from histo_platform.pipeline.clusters.labelling import label_cluster, read_review
+from histo_platform.pipeline.clusters.splitting import split_cluster
+from histo_platform.pipeline.publishing.refresh import refresh
 from histo_platform.settings.annotations import BY_GROUP, AnnotationSettings
-from histo_platform.store.reading import open_catalog
+from histo_platform.store.catalog import open_catalog
 from histo_platform.store.study import Study, open_study
 
 REVIEWER = "annotations as judge"

@@ -28,10 +28,10 @@ from benchmarks.slide_builder import build_slide
 from histo_platform.embedding.job import EmbeddedSlide, SlideJob
 from histo_platform.embedding.stream import embed_slides
 from histo_platform.encoders import load_encoder
-from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.encoders.agreement import cosines
+from histo_platform.encoders.built_in import BUILT_IN
 from histo_platform.encoders.devices import choose_device
 from histo_platform.encoders.encoder import Encoder
-from histo_platform.encoders.probe import cosines
 from histo_platform.machine import cache_folder
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.store.results import write_result

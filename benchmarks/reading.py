@@ -29,7 +29,7 @@ from histo_platform.settings.tiles import TileSettings
 from histo_platform.slides.blocks import tile_blocks
 from histo_platform.slides.grid import TileGrid, plan_tiles
 from histo_platform.slides.opening import open_slide
-from histo_platform.slides.overlay import draw_overlay
+from histo_platform.slides.thumbnail import draw_overlay
 from histo_platform_tests.slides.vendor_files import write_dicom, write_mirax, write_ndpi
 
 SETTINGS = TileSettings()

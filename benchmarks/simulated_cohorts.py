@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from histo_platform.pipeline.patients import Patients, read_patients
+from histo_platform.pipeline.cohorts.patients import Patients, read_patients
 from histo_platform.settings.clinical import ClinicalSettings
 
 GLEASON = np.array([(3, 3), (3, 4), (4, 3), (4, 4), (4, 5)])

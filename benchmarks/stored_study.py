@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from histo_platform.embedding.job import EmbeddedSlide, SlideJob
-from histo_platform.pipeline.creating import create_study
-from histo_platform.pipeline.plan import make_plan
-from histo_platform.pipeline.recipe import result_id
+from histo_platform.pipeline.planning.plan import make_plan
+from histo_platform.pipeline.planning.recipe import result_id
+from histo_platform.pipeline.upkeep.creating import create_study
 from histo_platform.store.files import hash_files
 from histo_platform.store.places import result_folder
 from histo_platform.store.records import SlideRecord, commit_record

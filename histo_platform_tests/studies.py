@@ -10,10 +10,10 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from histo_platform.cli.main import main
-from histo_platform.pipeline.analysis import refresh
-from histo_platform.pipeline.ingest import ingest
-from histo_platform.pipeline.plan import make_plan
-from histo_platform.store.reading import open_catalog
+from histo_platform.pipeline.ingesting.ingest import ingest
+from histo_platform.pipeline.planning.plan import make_plan
+from histo_platform.pipeline.publishing.refresh import refresh
+from histo_platform.store.catalog import open_catalog
 from histo_platform.store.study import open_study
 from histo_platform_tests import tiny_encoder
 from histo_platform_tests.slide_files import section_on_glass, write_slide

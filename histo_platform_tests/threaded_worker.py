@@ -3,10 +3,10 @@
 import queue
 import threading
 
-from histo_platform.pipeline.ingest import setup_for
-from histo_platform.pipeline.workers.embedder import Embedder
-from histo_platform.pipeline.workers.messages import Died
-from histo_platform.pipeline.workers.supervisor import Supervisor
+from histo_platform.pipeline.ingesting.ingest import setup_for
+from histo_platform.pipeline.ingesting.workers.embedder import Embedder
+from histo_platform.pipeline.ingesting.workers.messages import Died
+from histo_platform.pipeline.ingesting.workers.supervisor import Supervisor
 
 
 class ThreadedWorker:

@@ -9,17 +9,17 @@ import numpy as np
 
 from histo_platform.clustering.kmeans import unit_length
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.labelling import read_review
-from histo_platform.pipeline.review import Review, play
+from histo_platform.pipeline.clusters.labelling import read_review
 from histo_platform.slides.formats import (
     has_changed,
 )
 from histo_platform.slides.levels import Box
+from histo_platform.store.catalog import query
 from histo_platform.store.files import digest
 from histo_platform.store.places import result_folder
-from histo_platform.store.reading import query
 from histo_platform.store.records import read_record
 from histo_platform.store.results import ROW_GROUP_TILES, read_embeddings, read_squares
+from histo_platform.store.reviewed_clusters import Review, play
 from histo_platform.store.snapshots import Summary, published_summary
 from histo_platform.store.study import Study
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from histo_platform.browsing.collection import Collection
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.review import Review
+from histo_platform.store.reviewed_clusters import Review
 
 ARTEFACT = "(artefact)"
 _ARTEFACT_COLOUR = "#4b5563"

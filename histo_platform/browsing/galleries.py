@@ -13,8 +13,8 @@ from histo_platform.browsing.membership import Census, assignment_of, take_censu
 from histo_platform.browsing.sampling import spread_sample
 from histo_platform.clustering.tree import ClusterTree
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.review import Review
 from histo_platform.store.results import ROW_GROUP_TILES
+from histo_platform.store.reviewed_clusters import Review
 
 N_TYPICAL, N_RANDOM, N_BORDERLINE = 8, 16, 8
 _SLIDES_SEARCHED = 32

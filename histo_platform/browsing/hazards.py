@@ -2,8 +2,8 @@
 
 from histo_platform.browsing.collection import Collection, Row
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.review import Review
-from histo_platform.store.reading import query
+from histo_platform.store.catalog import query
+from histo_platform.store.reviewed_clusters import Review
 
 _RATIOS = """
     SELECT cohort, baseline,

@@ -9,11 +9,11 @@ import pyarrow as pa
 from histo_platform.browsing.collection import Collection, EmbeddedFile
 from histo_platform.clustering.tree import ClusterTree
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.assigning import assign_slides, load_tree
-from histo_platform.pipeline.review import Review
+from histo_platform.pipeline.clusters.assigning import assign_slides, load_tree
 from histo_platform.store.assignments import Counts, read_assignment
-from histo_platform.store.models import read_model
+from histo_platform.store.cluster_models import read_model
 from histo_platform.store.places import assignment_place
+from histo_platform.store.reviewed_clusters import Review
 from histo_platform.store.study import Study
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from histo_platform.browsing.collection import Collection, EmbeddedFile
 from histo_platform.browsing.colouring import colours_of, heat_colours, in_turn, label_of
 from histo_platform.browsing.membership import assignment_of
-from histo_platform.pipeline.review import Review
 from histo_platform.slides.levels import Box
-from histo_platform.store.reading import query
+from histo_platform.store.catalog import query
+from histo_platform.store.reviewed_clusters import Review
 
 OVERLAYS = ("cluster", "label", "annotation")
 BY_CLASSIFIER = "classifier:"

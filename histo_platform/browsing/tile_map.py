@@ -13,9 +13,9 @@ from histo_platform.browsing.collection import Collection, Tile
 from histo_platform.browsing.colouring import label_of
 from histo_platform.browsing.sampling import spread_sample
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.review import Review
+from histo_platform.store.catalog import query
 from histo_platform.store.files import digest, write_bytes
-from histo_platform.store.reading import query
+from histo_platform.store.reviewed_clusters import Review
 
 MAP_COLOURINGS = ("cluster", "label", "annotation", "cohort")
 MAP_TILES = 10_000

@@ -137,8 +137,8 @@ def predict(
     """
     from histo_platform.cli.rows import print_rows
     from histo_platform.cli.updating import republish, run_classifiers
-    from histo_platform.pipeline.classifying.applied import apply_classifiers
-    from histo_platform.pipeline.plan import make_plan
+    from histo_platform.pipeline.planning.plan import make_plan
+    from histo_platform.pipeline.planning.scorings import apply_classifiers
 
     with writing(study):
         plan = make_plan(study)
@@ -163,7 +163,7 @@ def predict(
 def list_(study: Study, style: str) -> None:
     """Show the study's saved classifiers."""
     from histo_platform.cli.rows import print_rows
-    from histo_platform.pipeline.classifying.rows import classifier_rows
+    from histo_platform.pipeline.publishing.classifier_rows import classifier_rows
     from histo_platform.store.schemas.classifiers import CLASSIFIERS
 
     columns = [column.name for column in CLASSIFIERS.columns]
@@ -176,7 +176,7 @@ def list_(study: Study, style: str) -> None:
 def drop(name: str, study: Study) -> None:
     """Stop applying a classifier. Its folder is left as it is."""
     from histo_platform.cli.updating import republish
-    from histo_platform.pipeline.classifying.applied import drop_classifier
+    from histo_platform.pipeline.planning.scorings import drop_classifier
 
     with writing(study):
         drop_classifier(study, name)

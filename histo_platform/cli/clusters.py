@@ -48,7 +48,7 @@ def list_clusters(study: Study, style: str) -> None:
 @format_option
 def history(study: Study, style: str) -> None:
     """List every edit, with who made it and when."""
-    from histo_platform.pipeline.labelling import read_review
+    from histo_platform.pipeline.clusters.labelling import read_review
 
     columns = ("number", "time", "reviewer", "model_id", "action", "cluster", "value", "undone")
     edits = read_review(study).history
@@ -66,7 +66,7 @@ def label(
     cluster: str, name: str | None, clear: bool, overwrite: bool, reviewer: str, study: Study
 ) -> None:
     """Give CLUSTER the label NAME. Its parts inherit it. This freezes the clusters."""
-    from histo_platform.pipeline.labelling import label_cluster
+    from histo_platform.pipeline.clusters.labelling import label_cluster
 
     if clear == (name is not None):
         raise click.UsageError("Give either a NAME or --clear.")
@@ -83,7 +83,7 @@ def label(
 @study_option
 def artefact(cluster: str, clear: bool, overwrite: bool, reviewer: str, study: Study) -> None:
     """Mark CLUSTER as an artefact, which drops it from fractions."""
-    from histo_platform.pipeline.labelling import mark_artefact
+    from histo_platform.pipeline.clusters.labelling import mark_artefact
 
     mark_artefact(study, cluster, not clear, reviewer, _seen(study, cluster, reviewer, overwrite))
     _publish(study, f"Cluster {cluster} is {'counted in' if clear else 'left out of'} fractions.")
@@ -96,7 +96,7 @@ def artefact(cluster: str, clear: bool, overwrite: bool, reviewer: str, study: S
 @study_option
 def split(cluster: str, into: int, reviewer: str, study: Study) -> None:
     """Split CLUSTER by k-means on its own tiles. This freezes the clusters."""
-    from histo_platform.pipeline.splitting import split_cluster
+    from histo_platform.pipeline.clusters.splitting import split_cluster
 
     parts = split_cluster(study, cluster, into, reviewer).nodes[cluster].children
     _publish(study, f"Cluster {cluster} is split into {', '.join(parts)}.")
@@ -107,7 +107,7 @@ def split(cluster: str, into: int, reviewer: str, study: Study) -> None:
 @study_option
 def undo(reviewer: str, study: Study) -> None:
     """Take back your last label, split or artefact mark."""
-    from histo_platform.pipeline import labelling
+    from histo_platform.pipeline.clusters import labelling
 
     edit = labelling.undo(study, reviewer)
     _publish(study, f"Undone: the {edit.action} of cluster {edit.cluster}.")
@@ -118,7 +118,7 @@ def undo(reviewer: str, study: Study) -> None:
 @study_option
 def reveal(reviewer: str, study: Study) -> None:
     """Show hazard ratios from now on. Results that rest on later edits become exploratory."""
-    from histo_platform.pipeline.labelling import reveal_outcomes
+    from histo_platform.pipeline.clusters.labelling import reveal_outcomes
 
     reveal_outcomes(study, reviewer)
     _publish(study, "Outcomes are revealed. Results that rest on later edits are exploratory.")
@@ -128,11 +128,11 @@ def reveal(reviewer: str, study: Study) -> None:
 @study_option
 def freeze(study: Study) -> None:
     """Keep the clusters as they are, however the study grows."""
-    from histo_platform.pipeline import cluster_model
-    from histo_platform.pipeline.plan import make_plan
+    from histo_platform.pipeline.clusters import fitting
+    from histo_platform.pipeline.planning.plan import make_plan
 
     with writing(study):
-        k = cluster_model.freeze(make_plan(study)).k
+        k = fitting.freeze(make_plan(study)).k
         _publish(study, f"The {k} clusters are frozen. Only `histo clusters refit` changes them.")
 
 
@@ -141,9 +141,9 @@ def freeze(study: Study) -> None:
 def refit(study: Study) -> None:
     """Fit the clusters anew. This renumbers them; earlier labels become suggestions."""
     from histo_platform.cli.updating import update_study
-    from histo_platform.pipeline.cluster_model import request_refit
-    from histo_platform.pipeline.plan import make_plan
-    from histo_platform.store.models import read_state
+    from histo_platform.pipeline.clusters.fitting import request_refit
+    from histo_platform.pipeline.planning.plan import make_plan
+    from histo_platform.store.cluster_models import read_state
 
     with writing(study):
         request_refit(make_plan(study))
@@ -156,7 +156,7 @@ def refit(study: Study) -> None:
 
 def _seen(study: Study, cluster: str, reviewer: str, overwrite: bool) -> int | None:
     """A command line shows nothing beforehand, so another reviewer's edit counts as unseen."""
-    from histo_platform.pipeline.labelling import read_review
+    from histo_platform.pipeline.clusters.labelling import read_review
 
     node = read_review(study).nodes.get(cluster)
     if node and (node.own_label or node.artefact) and node.reviewer != reviewer and not overwrite:

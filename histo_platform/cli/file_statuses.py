@@ -13,7 +13,7 @@ from histo_platform.cli.rows import print_rows
 from histo_platform.wording import printable
 
 if TYPE_CHECKING:
-    from histo_platform.exchange.outcome import FileStatus
+    from histo_platform.exchange.file_status import FileStatus
 
 Command = Callable[..., None]
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace what is there already.")

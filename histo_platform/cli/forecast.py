@@ -5,11 +5,11 @@ from collections import defaultdict
 from histo_platform.cli.meter import rough_time
 from histo_platform.cli.options import say
 from histo_platform.cli.rows import print_rows
-from histo_platform.pipeline.cluster_model import check_frozen
-from histo_platform.pipeline.pace import read_pace
-from histo_platform.pipeline.plan import CohortPlan, Plan, make_plan
-from histo_platform.pipeline.planned_slide import PlannedSlide
-from histo_platform.pipeline.recipe import result_id
+from histo_platform.pipeline.clusters.fitting import check_frozen
+from histo_platform.pipeline.ingesting.pace import read_pace
+from histo_platform.pipeline.planning.plan import CohortPlan, Plan, make_plan
+from histo_platform.pipeline.planning.planned_slide import PlannedSlide
+from histo_platform.pipeline.planning.recipe import result_id
 from histo_platform.store.places import result_folder
 from histo_platform.store.study import Study
 from histo_platform.wording import some_of

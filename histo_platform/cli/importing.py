@@ -11,7 +11,7 @@ from histo_platform.cli.file_statuses import Command, finish, gather
 from histo_platform.cli.options import format_option, say, study_option, writing
 
 if TYPE_CHECKING:
-    from histo_platform.exchange.layouts import FileFormat
+    from histo_platform.exchange.embedding_files import FileFormat
     from histo_platform.store.study import Study
 
 
@@ -44,7 +44,7 @@ def import_() -> None:
 )
 def h5_in(**options: Any) -> None:
     """TRIDENT's or CLAM's .h5 files, one for each slide."""
-    from histo_platform.exchange.layouts import H5
+    from histo_platform.exchange.embedding_files import H5
 
     _import(H5, **options)
 
@@ -53,7 +53,7 @@ def h5_in(**options: Any) -> None:
 @_import_options
 def histoencoder(**options: Any) -> None:
     """HistoEncoder's folders, each with a features.parquet."""
-    from histo_platform.exchange.layouts import HISTOENCODER
+    from histo_platform.exchange.embedding_files import HISTOENCODER
 
     _import(HISTOENCODER, **options)
 
@@ -77,7 +77,7 @@ def _import(file_format: FileFormat, study: Study, style: str, **stated: Any) ->
     from histo_platform.cli.summary import print_summary
     from histo_platform.cli.updating import republish
     from histo_platform.exchange.importing import Request, import_embeddings
-    from histo_platform.pipeline.plan import make_plan
+    from histo_platform.pipeline.planning.plan import make_plan
     from histo_platform.store.study import open_study
 
     with writing(study):

@@ -18,7 +18,7 @@ from histo_platform.errors import SettingsError
 )
 def init(folder: Path, encoder: str | None, preset: str | None) -> None:
     """Make a study, with a commented histo.toml."""
-    from histo_platform.pipeline.creating import create_study
+    from histo_platform.pipeline.upkeep.creating import create_study
     from histo_platform.settings.template import PRESETS
 
     chosen = dict(PRESETS[preset]) if preset else {}
@@ -35,7 +35,7 @@ def init(folder: Path, encoder: str | None, preset: str | None) -> None:
 
 
 def _check_encoder(name: str) -> None:
-    from histo_platform.encoders.catalog import BUILT_IN, HUB_PREFIX
+    from histo_platform.encoders.built_in import BUILT_IN, HUB_PREFIX
 
     if name not in BUILT_IN and not name.startswith(HUB_PREFIX):
         import timm

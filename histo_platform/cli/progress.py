@@ -7,10 +7,10 @@ from typing import Self
 
 from histo_platform.cli.meter import Meter, rough_time
 from histo_platform.embedding.job import Progress
-from histo_platform.pipeline.ingest import Ingested
-from histo_platform.pipeline.pace import Stopwatch, read_pace
-from histo_platform.pipeline.plan import Plan
-from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.ingesting.ingest import Ingested
+from histo_platform.pipeline.ingesting.pace import Stopwatch, read_pace
+from histo_platform.pipeline.planning.plan import Plan
+from histo_platform.pipeline.planning.planned_slide import PlannedSlide
 from histo_platform.wording import counted
 
 

@@ -27,8 +27,8 @@ def sql(query: str, study: Study, style: str) -> None:
 def print_query(study: Study, query: str, style: str) -> None:
     import duckdb
 
-    from histo_platform.pipeline.freshness import lag
-    from histo_platform.store.reading import open_catalog
+    from histo_platform.pipeline.publishing.freshness import lag
+    from histo_platform.store.catalog import open_catalog
 
     publish_if_never(study)
     if behind := lag(study):

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from histo_platform.cli.options import say, say_waiting, writing
 from histo_platform.cli.summary import has_faults, print_summary
 from histo_platform.errors import EncoderError
-from histo_platform.pipeline.classifying.applied import unscored
-from histo_platform.pipeline.cluster_model import check_frozen
-from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.pipeline.clusters.fitting import check_frozen
+from histo_platform.pipeline.planning.plan import Plan, make_plan
+from histo_platform.pipeline.planning.scorings import unscored
 from histo_platform.store.study import Study
 
 if TYPE_CHECKING:
     from histo_platform.pipeline.classifying.predicting import Scored
-    from histo_platform.pipeline.planned_slide import PlannedSlide
+    from histo_platform.pipeline.planning.planned_slide import PlannedSlide
 
 
 def update_study(
@@ -42,7 +42,7 @@ def update_study(
 
 
 def republish(study: Study) -> None:
-    from histo_platform.pipeline.analysis import refresh
+    from histo_platform.pipeline.publishing.refresh import refresh
 
     say("Publishing the tables...")
     refresh(study, say_waiting)
@@ -80,7 +80,7 @@ def _run_jobs(plan: Plan, due: list[PlannedSlide], confirmed: tuple[str, ...]) -
 
 def _embed(plan: Plan, due: list[PlannedSlide]) -> None:
     from histo_platform.cli.progress import SlideProgress
-    from histo_platform.pipeline.ingest import start_workers
+    from histo_platform.pipeline.ingesting.ingest import start_workers
 
     # Started first, so that the encoder loads on one core while Dagster does on another.
     with closing(start_workers(plan, due)) as workers, SlideProgress(plan, due) as progress:

@@ -6,10 +6,10 @@ import dagster as dg
 import polars as pl
 
 from histo_platform.defs.metadata import picture, plain, review_link, table
-from histo_platform.pipeline.cluster_checks import far_share
-from histo_platform.pipeline.cohort_state import CohortState
-from histo_platform.store.cohort_tables import Stored
-from histo_platform.store.models import ClusterModel
+from histo_platform.pipeline.cohorts.checks import far_share
+from histo_platform.pipeline.cohorts.state import CohortState
+from histo_platform.store.cluster_models import ClusterModel
+from histo_platform.store.step_results import Stored
 from histo_platform.store.study import Study
 
 Metadata = dict[str, Any]

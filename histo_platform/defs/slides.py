@@ -17,12 +17,12 @@ from histo_platform.defs.partitions import (
 )
 from histo_platform.defs.scope import Scope
 from histo_platform.embedding.job import Progress
-from histo_platform.pipeline.arrivals import settled_plan
-from histo_platform.pipeline.cluster_model import check_frozen
-from histo_platform.pipeline.ingest import Ingested, ingest, start_workers
-from histo_platform.pipeline.pace import Stopwatch
-from histo_platform.pipeline.planned_slide import PlannedSlide
-from histo_platform.pipeline.slide_checks import quality_warnings, tissue_mm2
+from histo_platform.pipeline.clusters.fitting import check_frozen
+from histo_platform.pipeline.ingesting.checks import quality_warnings, tissue_mm2
+from histo_platform.pipeline.ingesting.ingest import Ingested, ingest, start_workers
+from histo_platform.pipeline.ingesting.pace import Stopwatch
+from histo_platform.pipeline.planning.arrivals import settled_plan
+from histo_platform.pipeline.planning.planned_slide import PlannedSlide
 from histo_platform.store.places import THUMBNAIL, result_folder
 from histo_platform.store.study import Study
 

@@ -14,8 +14,8 @@ from histo_platform.errors import HistoError, SlideError
 from histo_platform.slides.blocks import TileBlock, tile_blocks
 from histo_platform.slides.grid import plan_tiles
 from histo_platform.slides.opening import open_slide
-from histo_platform.slides.overlay import draw_overlay
 from histo_platform.slides.quality import TileScreen
+from histo_platform.slides.thumbnail import draw_overlay
 from histo_platform.slides.tissue import find_tissue
 from histo_platform.tma.cores import Cores, core_of_tiles, find_cores
 

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from histo_platform.encoders.agreement import Variant
 from histo_platform.encoders.devices import has_native_bfloat16
 from histo_platform.encoders.engine import Model, eager_forward, from_pixels, scale_batch
 from histo_platform.encoders.folded_vit import FoldedVit, is_plain_vit
 from histo_platform.encoders.folded_xcit import FoldedXcit, Recipe, can_fold, cross_covariance
 from histo_platform.encoders.layers import PackedConvolution, PackedLinear
-from histo_platform.encoders.probe import Variant
 
 # For each core: enough to spread the cost of fetching the weights and of calling each op.
 BATCH_SIZE = 8

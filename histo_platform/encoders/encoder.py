@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from histo_platform.encoders.agreement import Variant, first_faithful, probe_tiles, summarize_error
 from histo_platform.encoders.cpu import cpu_variants
 from histo_platform.encoders.cuda_ring import SLOTS
 from histo_platform.encoders.devices import choose_device
@@ -22,7 +23,6 @@ from histo_platform.encoders.engine import (
 from histo_platform.encoders.gpu import apple_variants, cuda_variants, repays_compiling
 from histo_platform.encoders.network import fit_to_tiles, load_network
 from histo_platform.encoders.normalization import Normalization, NormalizeSetting, parse_normalize
-from histo_platform.encoders.probe import Variant, first_faithful, probe_tiles, summarize_error
 from histo_platform.encoders.weights import hash_weights, locate_weights
 from histo_platform.errors import EncoderError
 from histo_platform.machine import cpu_count

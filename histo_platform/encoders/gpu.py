@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from histo_platform.encoders.agreement import Variant, summarize_error
 from histo_platform.encoders.cuda_ring import Ring, is_out_of_memory, release_memory
 from histo_platform.encoders.engine import (
     Forward,
@@ -19,7 +20,6 @@ from histo_platform.encoders.engine import (
     scale_batch,
 )
 from histo_platform.encoders.folded_xcit import FoldedXcit, Recipe, can_fold
-from histo_platform.encoders.probe import Variant, summarize_error
 
 log = logging.getLogger(__name__)
 

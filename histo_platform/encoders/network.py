@@ -12,7 +12,7 @@ import safetensors.torch
 import timm
 import torch
 
-from histo_platform.encoders.catalog import BUILT_IN, HUB_PREFIX
+from histo_platform.encoders.built_in import BUILT_IN, HUB_PREFIX
 from histo_platform.encoders.weights import hub_file, unavailable, unknown_encoder
 from histo_platform.errors import EncoderError
 

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from pydantic import ValidationError
 
-from histo_platform.encoders.catalog import default_normalize
+from histo_platform.encoders.built_in import default_normalize
 from histo_platform.errors import EncoderError
 from histo_platform.settings.encoder import EncoderSettings, FixedNormalization
 

@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-from histo_platform.encoders.catalog import BUILT_IN, HUB_PREFIX, other_encoders
+from histo_platform.encoders.built_in import BUILT_IN, HUB_PREFIX, other_encoders
 from histo_platform.errors import EncoderError
 from histo_platform.machine import cache_home
 

@@ -14,15 +14,15 @@ import polars as pl
 import simplejpeg
 
 from histo_platform.errors import SettingsError, SlideError
-from histo_platform.exchange.outcome import FileStatus, failed
+from histo_platform.exchange.file_status import FileStatus, failed
 from histo_platform.exchange.published import Published, check_destination
 from histo_platform.machine import cpu_count
-from histo_platform.pipeline.labelled_tiles import labelled_tiles
-from histo_platform.pipeline.pixels import open_planned
+from histo_platform.pipeline.ingesting.pixels import open_planned
 from histo_platform.sheets import inert
 from histo_platform.slides.formats import is_hidden
 from histo_platform.slides.slide import Slide
 from histo_platform.store.files import digest
+from histo_platform.store.labelled_tiles import labelled_tiles
 
 SHEET = "labels.csv"
 _COLUMNS = ("path", "label", "cohort", "patient_id", "slide_id", "tile_id", "x", "y", "size")

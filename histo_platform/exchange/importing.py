@@ -13,13 +13,13 @@ import xxhash
 from histo_platform.embedding.job import EmbeddedSlide, SlideJob
 from histo_platform.errors import HistoError, SettingsError
 from histo_platform.exchange import compatibility
-from histo_platform.exchange.layouts import FileFormat, Header
-from histo_platform.exchange.outcome import FileStatus, failed
-from histo_platform.pipeline.imported import IMPORTED, import_recipe, slides_of_imports
-from histo_platform.pipeline.pixels import open_planned
-from histo_platform.pipeline.plan import Plan, make_plan
-from histo_platform.pipeline.planned_slide import PlannedSlide, slide_id
-from histo_platform.pipeline.recipe import result_id
+from histo_platform.exchange.embedding_files import FileFormat, Header
+from histo_platform.exchange.file_status import FileStatus, failed
+from histo_platform.pipeline.ingesting.pixels import open_planned
+from histo_platform.pipeline.planning.imported import IMPORTED, import_recipe, slides_of_imports
+from histo_platform.pipeline.planning.plan import Plan, make_plan
+from histo_platform.pipeline.planning.planned_slide import PlannedSlide, slide_id
+from histo_platform.pipeline.planning.recipe import result_id
 from histo_platform.store.files import digest
 from histo_platform.store.places import result_folder
 from histo_platform.store.records import SlideRecord, commit_record, read_records, remove_record

@@ -8,15 +8,15 @@ from pathlib import Path, PurePosixPath
 import polars as pl
 
 from histo_platform.errors import SettingsError
-from histo_platform.pipeline.analysis import refresh
-from histo_platform.pipeline.plan import Plan, make_plan
-from histo_platform.pipeline.planned_slide import PlannedSlide
-from histo_platform.pipeline.review import Review
+from histo_platform.pipeline.planning.plan import Plan, make_plan
+from histo_platform.pipeline.planning.planned_slide import PlannedSlide
+from histo_platform.pipeline.publishing.refresh import refresh
 from histo_platform.store.assignments import read_assignment
+from histo_platform.store.catalog import query
 from histo_platform.store.places import assignment_place, result_folder
-from histo_platform.store.reading import query
 from histo_platform.store.records import SlideResult
 from histo_platform.store.results import read_tiles
+from histo_platform.store.reviewed_clusters import Review
 from histo_platform.store.study import Study
 
 

@@ -11,11 +11,11 @@ import shapely
 
 from histo_platform.browsing.colouring import cluster_colour, label_colours, label_of
 from histo_platform.errors import SettingsError, SlideError
-from histo_platform.exchange.outcome import FileStatus, failed
+from histo_platform.exchange.file_status import FileStatus, failed
 from histo_platform.exchange.published import Published, check_destination
-from histo_platform.pipeline.frame import slide_frame
-from histo_platform.pipeline.review import Review
+from histo_platform.pipeline.ingesting.frame import slide_frame
 from histo_platform.store.files import write_bytes
+from histo_platform.store.reviewed_clusters import Review
 
 
 def export_qupath(

@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from histo_platform.exchange.outcome import FileStatus
+from histo_platform.exchange.file_status import FileStatus
 from histo_platform.exchange.published import Published, PublishedSlide, check_destination
 from histo_platform.slides.scale import MPP_AT_1X
 from histo_platform.store.files import replacing

@@ -102,7 +102,7 @@ class Chore:
 
 
 def _publish(study: Study, tell: Callable[[str], None]) -> None:
-    from histo_platform.pipeline.analysis import refresh
+    from histo_platform.pipeline.publishing.refresh import refresh
 
     with study.writing(on_wait=lambda: tell("waiting")):
         tell("working")

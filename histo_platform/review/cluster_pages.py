@@ -6,7 +6,7 @@ from histo_platform.browsing.colouring import label_colours, label_of, labels_in
 from histo_platform.browsing.galleries import draw_gallery
 from histo_platform.browsing.membership import take_census
 from histo_platform.browsing.pictures import replaced_notice
-from histo_platform.pipeline.splitting import MOST_PARTS
+from histo_platform.pipeline.clusters.splitting import MOST_PARTS
 from histo_platform.review.progress import measure_progress, next_cluster
 from histo_platform.review.visit import Visit, tile_address
 

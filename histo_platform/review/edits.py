@@ -2,8 +2,8 @@
 
 from starlette.responses import JSONResponse, Response
 
-from histo_platform.pipeline import labelling
-from histo_platform.pipeline.splitting import split_cluster
+from histo_platform.pipeline.clusters import labelling
+from histo_platform.pipeline.clusters.splitting import split_cluster
 from histo_platform.review.progress import next_cluster
 from histo_platform.review.visit import Visit
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import duckdb
 
-from histo_platform.store.catalog import literal, quoted
+from histo_platform.store.filling import literal, quoted
 from histo_platform.store.schemas import TABLES
 
 Fingerprints = dict[str, str]

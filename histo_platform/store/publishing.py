@@ -10,7 +10,6 @@ from typing import Any
 import duckdb
 
 from histo_platform.store.analyst import carry_over, fingerprints
-from histo_platform.store.catalog import Contents, fill_catalog, literal
 from histo_platform.store.files import (
     new_folder,
     read_json,
@@ -18,6 +17,7 @@ from histo_platform.store.files import (
     unfinished_beside,
     write_json,
 )
+from histo_platform.store.filling import Contents, fill_catalog, literal
 from histo_platform.store.snapshots import (
     Snapshot,
     Summary,

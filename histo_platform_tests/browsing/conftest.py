@@ -12,7 +12,7 @@ def collection(done):
 def large(tmp_path_factory):
     """Synthetic slides whose embeddings fill more than one row group."""
     from benchmarks.stored_study import write_stored_study
-    from histo_platform.pipeline.analysis import refresh
+    from histo_platform.pipeline.publishing.refresh import refresh
 
     study = write_stored_study(tmp_path_factory.mktemp("large") / "study", 3, 2500)
     refresh(study)

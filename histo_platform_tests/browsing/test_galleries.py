@@ -4,10 +4,10 @@ from PIL import Image
 
 from histo_platform.browsing.galleries import draw_gallery
 from histo_platform.browsing.sampling import spread_sample
-from histo_platform.pipeline.labelling import undo
-from histo_platform.pipeline.splitting import split_cluster
-from histo_platform.store.models import read_centroids
-from histo_platform.store.reading import query
+from histo_platform.pipeline.clusters.labelling import undo
+from histo_platform.pipeline.clusters.splitting import split_cluster
+from histo_platform.store.catalog import query
+from histo_platform.store.cluster_models import read_centroids
 
 
 def named(row):

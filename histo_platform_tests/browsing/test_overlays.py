@@ -7,7 +7,7 @@ from histo_platform.browsing.collection import read_collection
 from histo_platform.browsing.colouring import ARTEFACT, cluster_colour, labels_in_order
 from histo_platform.browsing.overlays import make_overlay
 from histo_platform.browsing.pictures import piece_jpeg, tile_pixels
-from histo_platform.pipeline.labelling import label_cluster, mark_artefact, undo
+from histo_platform.pipeline.clusters.labelling import label_cluster, mark_artefact, undo
 from histo_platform.slides.levels import Box
 from histo_platform_tests.annotations.drawings import feature, square, write_geojson
 from histo_platform_tests.slide_files import section_on_glass, shrink, write_slide

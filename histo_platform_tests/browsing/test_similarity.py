@@ -4,7 +4,7 @@ import pytest
 
 from histo_platform.browsing.collection import read_collection
 from histo_platform.browsing.similarity import TileSearch
-from histo_platform.store.reading import query
+from histo_platform.store.catalog import query
 
 ROOM_FOR_ONE_SLIDE = 2_000_000
 

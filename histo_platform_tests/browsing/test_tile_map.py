@@ -5,8 +5,8 @@ import numpy as np
 from histo_platform.browsing import tile_map
 from histo_platform.browsing.collection import read_collection
 from histo_platform.clustering.kmeans import unit_length
-from histo_platform.pipeline.labelling import label_cluster
-from histo_platform.pipeline.splitting import split_cluster
+from histo_platform.pipeline.clusters.labelling import label_cluster
+from histo_platform.pipeline.clusters.splitting import split_cluster
 from histo_platform_tests.annotations.drawings import feature, square, write_geojson
 
 

@@ -14,8 +14,8 @@ from histo_platform.embedding import scheduler, slide_work, units
 from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, SlideJob
 from histo_platform.embedding.stream import embed_slides
 from histo_platform.encoders import load_encoder
+from histo_platform.encoders.agreement import cosines
 from histo_platform.encoders.engine import Engine
-from histo_platform.encoders.probe import cosines
 from histo_platform.errors import EncoderError
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.slides.blocks import TileBlock

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from histo_platform.encoders import cpu, load_encoder
+from histo_platform.encoders.agreement import cosines
 from histo_platform.encoders.devices import available_devices
 from histo_platform.encoders.engine import Engine, Tiles, single_core_threads
 from histo_platform.encoders.network import fit_to_tiles
 from histo_platform.encoders.normalization import Normalization, pool_statistics, tile_statistics
-from histo_platform.encoders.probe import cosines
 from histo_platform.errors import EncoderError
 from histo_platform_tests.encoders.conftest import (
     SMALL_XCIT,

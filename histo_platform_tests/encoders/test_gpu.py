@@ -16,9 +16,9 @@ import pytest
 import torch
 
 from histo_platform.encoders import cuda_ring, gpu, load_encoder
+from histo_platform.encoders.agreement import cosines
 from histo_platform.encoders.cuda_ring import InPieces, Ring
 from histo_platform.encoders.engine import Tiles, single_core_threads
-from histo_platform.encoders.probe import cosines
 from histo_platform.errors import EncoderError
 from histo_platform_tests.encoders.conftest import SMALL_XCIT, plain_embeddings, tiles_of
 from histo_platform_tests.tiny_encoder import NAME

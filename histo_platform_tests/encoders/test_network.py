@@ -9,7 +9,7 @@ import timm
 import torch
 
 from histo_platform.encoders import load_encoder
-from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.encoders.built_in import BUILT_IN
 from histo_platform.encoders.network import fit_to_tiles, load_network
 from histo_platform.errors import EncoderError
 from histo_platform_tests.encoders.conftest import SMALL_XCIT, tiles_of

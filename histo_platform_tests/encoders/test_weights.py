@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from histo_platform.encoders import load_encoder
-from histo_platform.encoders.catalog import BUILT_IN
+from histo_platform.encoders.built_in import BUILT_IN
 from histo_platform.encoders.weights import locate_weights
 from histo_platform.errors import EncoderError
 from histo_platform_tests.tiny_encoder import NAME

@@ -35,7 +35,7 @@ def test_a_slide_that_keeps_failing_is_set_aside_until_the_user_retries(done, mo
 
     done.add_slide("locked.tiff", 10)
     with monkeypatch.context() as patch:
-        patch.setattr("histo_platform.pipeline.workers.embedder.hash_files", unreadable)
+        patch.setattr("histo_platform.pipeline.ingesting.workers.embedder.hash_files", unreadable)
         for _ in range(3):
             done.update()
     assert done.update() == []

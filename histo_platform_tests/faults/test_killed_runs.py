@@ -15,7 +15,7 @@ import pytest
 
 from histo_platform.defs.abandoned import UNDER_WAY
 from histo_platform.defs.launch import open_instance
-from histo_platform.store.reading import open_catalog
+from histo_platform.store.catalog import open_catalog
 from histo_platform.store.records import read_records
 from histo_platform_tests.agreement import all_tables, assert_tables_agree
 from histo_platform_tests.processes import are_gone, family, histo, wait_for

@@ -82,7 +82,7 @@ def test_a_clusters_gpus_are_left_alone_when_the_cpu_is_asked_for(
     done, monkeypatch, device, workers
 ):
     ray = pytest.importorskip("ray", reason="needs the ray extra")
-    from histo_platform.pipeline import ingest
+    from histo_platform.pipeline.ingesting import ingest
 
     resources = {"CPU": 8, "GPU": 4}
     monkeypatch.setattr(ray, "is_initialized", lambda: True)

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.simulated_cohorts import simulate
-from histo_platform.pipeline.outcomes import model_outcomes, validate_outcomes
+from histo_platform.pipeline.cohorts.outcomes import model_outcomes, validate_outcomes
 from histo_platform.reports.page import Methods, write_report
 from histo_platform.reports.verdicts import p_text, verdict
 from histo_platform.settings.clinical import ClinicalSettings

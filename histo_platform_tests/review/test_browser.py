@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from histo_platform.browsing import tile_map
-from histo_platform.pipeline.labelling import label_cluster, read_review
+from histo_platform.pipeline.clusters.labelling import label_cluster, read_review
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 PATIENCE_MS = 60_000

@@ -16,7 +16,7 @@ from histo_platform.slides.blocks import tile_blocks
 from histo_platform.slides.formats import find_slides
 from histo_platform.slides.grid import plan_tiles
 from histo_platform.slides.opening import open_slide
-from histo_platform.slides.overlay import draw_overlay
+from histo_platform.slides.thumbnail import draw_overlay
 from histo_platform_tests.slide_files import glass, shrink, tissue_pixels, write_slide
 from histo_platform_tests.slides import vendor_files as vendor
 from histo_platform_tests.slides.reading import difference, overwrite, read_tiles

@@ -9,7 +9,7 @@ from PIL import Image
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.slides.grid import plan_tiles
 from histo_platform.slides.opening import open_slide
-from histo_platform.slides.overlay import draw_overlay
+from histo_platform.slides.thumbnail import draw_overlay
 from histo_platform_tests.slide_files import (
     GLASS,
     glass,

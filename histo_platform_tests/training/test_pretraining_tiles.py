@@ -13,8 +13,8 @@ from histo_platform.errors import SlideError
 from histo_platform.settings.pretraining import PretrainingSettings
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.training.pretraining.balance import Predictions, balance, mean_scores
+from histo_platform.training.pretraining.grids import Grid, Source, plan_slides
 from histo_platform.training.pretraining.index import TileIndex, Visits, list_tiles
-from histo_platform.training.pretraining.planning import Grid, Source, plan_slides
 from histo_platform.training.pretraining.processes import Processes
 from histo_platform.training.pretraining.stream import TileStream
 from histo_platform_tests.slide_files import shrink, tissue_pixels, write_slide

@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 
 from histo_platform.errors import SettingsError, SlideError
-from histo_platform.pipeline.labelled_tiles import labelled_tiles
-from histo_platform.pipeline.pixels import open_planned
-from histo_platform.pipeline.plan import Plan
-from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.ingesting.pixels import open_planned
+from histo_platform.pipeline.planning.plan import Plan
+from histo_platform.pipeline.planning.planned_slide import PlannedSlide
 from histo_platform.slides.slide import HeldSlide
+from histo_platform.store.labelled_tiles import labelled_tiles
 from histo_platform.store.places import result_folder
 from histo_platform.store.results import ROW_GROUP_TILES, read_half_embeddings
 from histo_platform.training.classifiers.labelled_set import (

@@ -13,7 +13,7 @@ import numpy as np
 from histo_platform.encoders.devices import choose_device
 from histo_platform.encoders.weights import locate_weights
 from histo_platform.errors import SettingsError, SheetError, require_extra, storage_error
-from histo_platform.pipeline.plan import Plan, make_plan
+from histo_platform.pipeline.planning.plan import Plan, make_plan
 from histo_platform.settings.experiment import Experiment
 from histo_platform.settings.study import Settings
 from histo_platform.store import classifiers as stored
@@ -140,7 +140,7 @@ def _check_name(experiment: Experiment, out: Path | None) -> None:
 
 
 def _published_plan(study: Study | None) -> Plan:
-    from histo_platform.pipeline.analysis import refresh
+    from histo_platform.pipeline.publishing.refresh import refresh
 
     assert study
     with study.writing():

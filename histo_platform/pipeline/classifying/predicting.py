@@ -10,10 +10,10 @@ import numpy as np
 
 from histo_platform.encoders.devices import choose_device
 from histo_platform.errors import SettingsError, SlideError, storage_error
-from histo_platform.pipeline.classifying.applied import Scoring, unscored
-from histo_platform.pipeline.pixels import open_planned
-from histo_platform.pipeline.plan import Plan
-from histo_platform.pipeline.planned_slide import PlannedSlide
+from histo_platform.pipeline.ingesting.pixels import open_planned
+from histo_platform.pipeline.planning.plan import Plan
+from histo_platform.pipeline.planning.planned_slide import PlannedSlide
+from histo_platform.pipeline.planning.scorings import Scoring, unscored
 from histo_platform.settings.tiles import TileSettings
 from histo_platform.slides.blocks import tile_blocks
 from histo_platform.slides.grid import Squares

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from histo_platform.encoders import load_encoder
-from histo_platform.encoders.catalog import default_normalize
+from histo_platform.encoders.built_in import default_normalize
 from histo_platform.settings.experiment import Experiment
 from histo_platform.training.classifiers import card, saved
 from histo_platform.training.classifiers.knn import neighbour_shares

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from histo_platform.training.pretraining.planning import Grid
+from histo_platform.training.pretraining.grids import Grid
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from histo_platform.training.pretraining.planning import Grid, Source
+from histo_platform.training.pretraining.grids import Grid, Source
 
 TILE = np.dtype([("slide", "<i4"), ("x", "<i4"), ("y", "<i4"), ("size", "<i4")])
 """The slide's place among the sources, then level-0 pixels."""

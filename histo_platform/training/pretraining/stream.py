@@ -15,8 +15,8 @@ from histo_platform.slides.levels import Box
 from histo_platform.slides.quality import sharpness
 from histo_platform.slides.resample import Span, plan_resampling
 from histo_platform.slides.slide import Slide
+from histo_platform.training.pretraining.grids import describe_fault
 from histo_platform.training.pretraining.index import TileIndex, Visits
-from histo_platform.training.pretraining.planning import describe_fault
 from histo_platform.training.pretraining.processes import Processes
 
 MAX_EMPTY_ROUNDS = 20

@@ -1,0 +1,99 @@
+"""`histo export`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from histo_platform.cli.file_statuses import Command, finish, gather, overwrite_option
+from histo_platform.cli.options import format_option, say, study_option, writing
+from histo_platform.errors import storage_error
+
+if TYPE_CHECKING:
+    from histo_platform.exchange.file_status import FileStatus
+    from histo_platform.exchange.published import Published
+    from histo_platform.store.study import Study
+
+
+def _export_options(command: Command) -> Command:
+    folder = click.Path(file_okay=False, path_type=Path)
+    out = click.option("--out", required=True, metavar="DIR", type=folder, help="Where to write.")
+    cohorts = click.option(
+        "--cohort", "cohorts", multiple=True, metavar="NAME", help="Only this one; may be repeated."
+    )
+    return study_option(out(cohorts(format_option(command))))
+
+
+@click.group()
+def export() -> None:
+    """Write clusters, embeddings or tiles for other tools."""
+
+
+@export.command()
+@_export_options
+@click.option(
+    "--by",
+    type=click.Choice(["cluster", "label"]),
+    default="cluster",
+    show_default=True,
+    help="What each outline holds.",
+)
+@overwrite_option
+def qupath(by: str, overwrite: bool, **options: Any) -> None:
+    """Outlines of clusters and labels, as a GeoJSON file for each slide."""
+    from histo_platform.exchange.qupath import export_qupath
+
+    _export(
+        lambda published, out: export_qupath(published, out, by == "label", overwrite), **options
+    )
+
+
+@export.command("h5")
+@_export_options
+@overwrite_option
+def h5_out(overwrite: bool, **options: Any) -> None:
+    """Embeddings in TRIDENT's file_format, as an .h5 file for each slide."""
+    from histo_platform.exchange.trident import export_h5
+
+    _export(lambda published, out: export_h5(published, out, overwrite), **options)
+
+
+@export.command()
+@_export_options
+@click.option(
+    "--labels",
+    type=click.Choice(["clusters", "annotations"]),
+    default="clusters",
+    show_default=True,
+    help="Where a tile's label comes from.",
+)
+@click.option(
+    "--per-label", type=click.IntRange(min=1), metavar="N", help="At most N tiles, at random."
+)
+def tiles(labels: str, per_label: int | None, **options: Any) -> None:
+    """Labelled tiles, as a folder of images for each label."""
+    from histo_platform.exchange.image_folders import export_tiles
+
+    annotated = labels == "annotations"
+    _export(lambda published, out: export_tiles(published, out, annotated, per_label), **options)
+
+
+def _export(
+    write: Callable[[Published, Path], Iterable[FileStatus]],
+    study: Study,
+    out: Path,
+    cohorts: tuple[str, ...],
+    style: str,
+) -> None:
+    from histo_platform.exchange.published import read_published
+
+    with writing(study):
+        published = read_published(study, cohorts)
+    if pending := sum(len(cohort.pending) for cohort in published.plan.cohorts):
+        say(f"Slides that are left out until `histo run` embeds them: {pending:,}.")
+    with storage_error(out):
+        statuses = gather(write(published, out))
+    finish(statuses, style)

@@ -1,0 +1,1 @@
+"""Each cohort's steps, from its cores and annotations to its report."""

@@ -1,0 +1,168 @@
+"""Inside a worker: hash each slide, embed it unless its result is stored, and write the result."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from histo_platform.embedding.job import EmbeddedSlide, FailedSlide, Progress, SlideJob
+from histo_platform.errors import HistoError, storage_error
+from histo_platform.pipeline.ingesting.study_encoder import check_pinned
+from histo_platform.pipeline.ingesting.workers.messages import (
+    Fatal,
+    Finished,
+    Log,
+    Message,
+    Ready,
+    Started,
+    Task,
+    WorkerSetup,
+)
+from histo_platform.pipeline.planning.recipe import result_id
+from histo_platform.slides.formats import stamp_of
+from histo_platform.store.files import hash_files, write_json
+from histo_platform.store.places import result_folder
+from histo_platform.store.results import read_result, write_result
+
+if TYPE_CHECKING:
+    from histo_platform.encoders.encoder import Encoder
+
+# Hashing reads a slide into the page cache; further ahead, large slides would evict each other.
+_HASHED_AHEAD = 2
+
+
+class Embedder:
+    def __init__(self, setup: WorkerSetup, say: Callable[[Message], None]) -> None:
+        self._setup = setup
+        self._say = say
+        self._jobs: queue.Queue[SlideJob | None] = queue.Queue(_HASHED_AHEAD)
+        self._lock = threading.Lock()
+        # Each job's tasks: the first is being embedded, and any others are copies of it.
+        self._waiting: dict[str, list[Task]] = {}
+
+    def serve(self, tasks: Iterable[Task]) -> None:
+        """Returns when the tasks end, or after a fatal error."""
+        self._say(Started())
+        threading.Thread(target=self._feed, args=(tasks,), daemon=True).start()
+        try:
+            encoder = self._load_encoder()
+        except HistoError as error:
+            self._jobs.get()  # Renamed and already stored slides need no encoder.
+            self._say(Fatal(error))
+            return
+        try:
+            self._embed(encoder)
+        except HistoError as error:
+            self._say(Fatal(error))
+
+    def _load_encoder(self) -> Encoder:
+        from histo_platform.encoders import load_encoder
+        from histo_platform.encoders.devices import available_devices
+
+        settings, pin = self._setup.encoder, self._setup.weights_pin
+        asked = self._setup.device
+        device, *others = available_devices() if asked == "auto" else [asked]
+        encoder = load_encoder(settings.name, settings.weights, settings.normalize, device=device)
+        check_pinned(encoder, pin)
+        if not pin.exists():
+            with storage_error(pin.parent):
+                write_json(pin, encoder.weights_hash)
+        # Before saying so, since compiling may take longer than a reader is allowed to.
+        size = self._setup.tile_size
+        encoder.engine(size, size, self._setup.expected_tiles)
+        self._say(Ready(device, others))
+        return encoder
+
+    def _feed(self, tasks: Iterable[Task]) -> None:
+        self._admit_all(tasks)
+        self._jobs.put(None)
+
+    def _admit_all(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            try:
+                self._admit(task)
+            except OSError as error:
+                reason = f"Could not be read ({error.strerror}). Check its share and permissions."
+                self._finish(task, Finished(task.job.key, reason=reason, passing=True))
+
+    def _admit(self, task: Task) -> None:
+        key, chunks = task.job.key, itertools.count(1)
+
+        def still_hashing() -> None:
+            if next(chunks) % 16 == 0:
+                self._say(Progress(key))
+
+        members = (task.folder / member for member in task.found.members)
+        content_hash = task.content_hash or hash_files(members, still_hashing)
+        task = replace(task, content_hash=content_hash)
+        names = [result_id(content_hash, recipe_id) for recipe_id in task.recipe_ids]
+        with self._lock:
+            for name in names:
+                if result := read_result(result_folder(self._setup.storage, name)):
+                    self._finish(task, Finished(key, content_hash, result, reused=True))
+                    return
+            if names[-1] in self._waiting:
+                self._waiting[names[-1]].append(task)
+                return
+            self._waiting[names[-1]] = [task]
+        self._jobs.put(replace(task.job, key=names[-1]))
+
+    def _embed(self, encoder: Encoder) -> None:
+        from histo_platform.embedding.stream import embed_slides
+
+        def on_progress(name: str, done: int, planned: int) -> None:
+            if tasks := self._waiting.get(name):
+                self._say(Progress(tasks[0].job.key, done, planned))
+
+        jobs = iter(self._jobs.get, None)
+        for slide in embed_slides(jobs, encoder, on_progress, self._setup.expected_tiles):
+            task = self._waiting[slide.job.key][0]
+            finished = self._store(task, slide, encoder.weights_hash)
+            with self._lock:
+                copies = self._waiting.pop(slide.job.key)[1:]
+            self._finish(task, finished)
+            if copies:
+                threading.Thread(target=self._admit_all, args=(copies,), daemon=True).start()
+
+    def _store(self, task: Task, slide: EmbeddedSlide | FailedSlide, weights_hash: str) -> Finished:
+        key, content_hash = task.job.key, task.content_hash
+        if isinstance(slide, FailedSlide):
+            return Finished(key, content_hash, reason=slide.reason, passing=slide.passing)
+        if not content_hash or _has_changed(task):
+            return Finished(key)
+        recipe_id = task.recipe_ids[-1 if slide.mpp == task.job.fallback_mpp else 0]
+        folder = result_folder(self._setup.storage, result_id(content_hash, recipe_id))
+        with storage_error(folder.parent):
+            return Finished(key, content_hash, write_result(folder, slide, recipe_id, weights_hash))
+
+    def _finish(self, task: Task, finished: Finished) -> None:
+        self._say(Finished(task.job.key) if _has_changed(task) else finished)
+
+
+def _has_changed(task: Task) -> bool:
+    try:
+        return stamp_of(task.folder / member for member in task.found.members) != task.found.stamp
+    except OSError:
+        return True
+
+
+def forward_log(say: Callable[[Message], None]) -> None:
+    """Send this process's log to the supervisor, which shows it to the user."""
+    logger = logging.getLogger("histo_platform")
+    logger.addHandler(_Forward(say))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+class _Forward(logging.Handler):
+    def __init__(self, say: Callable[[Message], None]) -> None:
+        super().__init__()
+        self._say = say
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._say(Log(record.levelno, self.format(record)))

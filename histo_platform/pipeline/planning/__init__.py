@@ -1,0 +1,1 @@
+"""What is stale, from the files, the records and the settings. No slide is opened."""

@@ -1,0 +1,108 @@
+"""One slide as the planner sees it: its file, its record, and whether they still agree."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from histo_platform.pipeline.planning.recipe import Recipe
+from histo_platform.slides.formats import SlideFile
+from histo_platform.store.files import digest
+from histo_platform.store.records import SlideRecord, SlideResult
+
+MAX_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class PlannedSlide:
+    slide_id: str
+    cohort: str
+    file: str
+    found: SlideFile | None
+    """None for imported embeddings, and for a vanished file whose removal is unconfirmed."""
+    record: SlideRecord | None
+    recipes: list[Recipe]
+    stated_patient: str | None
+    """From `slides.csv` or `patient_pattern`."""
+    refusal: str | None
+    """Why it fails without being opened."""
+
+    @property
+    def name(self) -> str:
+        """No other slide of the study has it."""
+        return f"{self.cohort}/{self.file}"
+
+    @property
+    def stem(self) -> str:
+        return self.found.stem if self.found else self.record.stem if self.record else self.file
+
+    @cached_property
+    def file_is_unchanged(self) -> bool:
+        if not self.record:
+            return False
+        return self.record.imported or not self.found or self.found.stamp == self.record.stamp
+
+    @cached_property
+    def current(self) -> SlideRecord | None:
+        """The record, if it speaks of this file under these settings."""
+        if not self.record or not self.file_is_unchanged:
+            return None
+        fitting = self.recipes if self.record.result else self.recipes[-1:]
+        return self.record if self.record.recipe_id in [r.id for r in fitting] else None
+
+    @property
+    def result(self) -> SlideResult | None:
+        return self.current.result if self.current and not self.refusal else None
+
+    @property
+    def content_hash(self) -> str | None:
+        return self.current.content_hash if self.current else None
+
+    @property
+    def stale(self) -> str | None:
+        """Why it must be processed; None when it need not or cannot be."""
+        if self.current or self.refusal or not self.found:
+            return None
+        if not self.record:
+            return "new"
+        return "settings changed" if self.file_is_unchanged else "file changed"
+
+    @property
+    def failure(self) -> str | None:
+        if self.refusal or not self.current:
+            return self.refusal
+        if self.current.passing_failures >= MAX_ATTEMPTS:
+            return (
+                f"{self.current.reason} Set aside after {self.current.passing_failures} attempts, "
+                "until the file changes or you run `histo run --retry`."
+            )
+        return self.current.reason
+
+    def work(self, retry: str = "none") -> str | None:
+        """Why to process it, when `retry` adds the "passing" failures or "all" of them."""
+        if self.current and self.current.reason and self.found and not self.refusal:
+            passing = 0 < self.current.passing_failures < MAX_ATTEMPTS
+            return "failed before" if retry == "all" or (retry == "passing" and passing) else None
+        return self.stale
+
+    @property
+    def state(self) -> list[Any]:
+        """All about it that the tables show."""
+        result = self.result and self.result.result_id
+        return [self.file, result, self.failure, self.stated_patient]
+
+
+def slide_id(cohort: str, file: str) -> str:
+    return f"{_plain(f'{cohort}/{file}')}-{digest(cohort, file)[:8]}"
+
+
+def cohort_key(cohort: str) -> str:
+    """The cohort's Dagster partition."""
+    return cohort if _plain(cohort) == cohort else f"{_plain(cohort)}-{digest(cohort)[:8]}"
+
+
+def _plain(text: str) -> str:
+    """Safe as a file name, in an address and as a partition key."""
+    ascii_text = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w-]+", "_", ascii_text)[-80:].lstrip("-")

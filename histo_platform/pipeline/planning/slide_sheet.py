@@ -1,0 +1,77 @@
+"""A cohort's optional `slides.csv`: the patient and the scale of each file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from histo_platform.errors import SheetError
+from histo_platform.pipeline.planning.spellings import matching_files, spellings_of
+from histo_platform.sheets import SHEET_SUFFIXES, decimal_mark, is_missing, parse_number, read_sheet
+from histo_platform.wording import some_of
+
+_NAMES = {f"slides{suffix}" for suffix in SHEET_SUFFIXES}
+
+
+@dataclass(frozen=True)
+class Stated:
+    patient_id: str | None = None
+    mpp: float | None = None
+
+
+@dataclass(frozen=True)
+class SlideSheet:
+    by_file: dict[str, Stated] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_slide_sheet(cohort_folder: Path, files: Sequence[str]) -> SlideSheet:
+    """`files` are the cohort's slides; a row may name one by path, file name or stem."""
+    paths = sorted(path for path in cohort_folder.glob("*.*") if path.name.lower() in _NAMES)
+    if not paths:
+        return SlideSheet()
+    if len(paths) > 1:
+        raise SheetError(f"{cohort_folder} has both {paths[0].name} and {paths[1].name}. Keep one.")
+    name, sheet = paths[0].name, read_sheet(paths[0], ["file"])
+    if not (sheet.has("patient_id") or sheet.has("mpp")):
+        raise SheetError(
+            f"{name} has neither a column 'patient_id' nor 'mpp', only {', '.join(sheet.header)}. "
+            "Rename the column that you meant."
+        )
+    patients, scales = (
+        sheet.column(column) if sheet.has(column) else [""] * len(sheet.rows)
+        for column in ("patient_id", "mpp")
+    )
+    notes = [] if sheet.has("patient_id") else [f"{name} has no 'patient_id' column."]
+    decimal, spellings = decimal_mark(scales), spellings_of(files)
+    by_file: dict[str, Stated] = {}
+    unmatched = []
+    for row, written, patient, scale in zip(
+        sheet.row_numbers, sheet.column("file"), patients, scales, strict=True
+    ):
+        where = f"{name}, row {row}"
+        stated = Stated(None if is_missing(patient) else patient, _scale(scale, decimal, where))
+        matches = matching_files(written, spellings)
+        if len(matches) > 1:
+            raise SheetError(
+                f"{where}: '{written}' could be {matches[0]} or {matches[1]}. "
+                "Give its path from the slides folder."
+            )
+        if not matches:
+            unmatched.append(written)
+        elif by_file.setdefault(matches[0], stated) != stated:
+            raise SheetError(f"{where}: '{written}' is listed before with other values. Keep one.")
+    if unmatched:
+        notes.append(f"{name} names files that are not there: {some_of(unmatched)}.")
+    if sheet.has("patient_id"):
+        unnamed = [file for file in files if not by_file.get(file, Stated()).patient_id]
+        notes += [f"{name} gives no patient for: {some_of(unnamed)}."] if unnamed else []
+    return SlideSheet(by_file, notes)
+
+
+def _scale(cell: str, decimal: str | None, where: str) -> float | None:
+    if is_missing(cell):
+        return None
+    mpp = parse_number(cell, decimal)
+    if mpp is None or mpp <= 0:
+        raise SheetError(f"{where}: mpp is '{cell}'. Give microns per pixel, such as 0.25.")
+    return mpp

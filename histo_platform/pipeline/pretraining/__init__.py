@@ -1,0 +1,1 @@
+"""Pre-training on a study's slides: choosing tiles, starting or resuming, and the run."""

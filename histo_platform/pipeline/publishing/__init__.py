@@ -1,0 +1,1 @@
+"""Bringing every cohort level, and showing them all in the catalog at once."""

@@ -1,0 +1,135 @@
+"""From what the steps found to the catalog's contents, the report folders and a summary."""
+
+import json
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+from histo_platform.encoders.built_in import built_in_dim
+from histo_platform.pipeline.clusters.fitting import ModelUpdate
+from histo_platform.pipeline.clusters.suggestions import suggest_labels
+from histo_platform.pipeline.cohorts.checks import clusters_follow_origin
+from histo_platform.pipeline.cohorts.state import CohortState
+from histo_platform.pipeline.planning.plan import Plan
+from histo_platform.pipeline.planning.roster import Entry, usable
+from histo_platform.pipeline.publishing.classifier_rows import classifier_rows, prediction_places
+from histo_platform.pipeline.publishing.cluster_rows import cluster_rows, history_rows
+from histo_platform.pipeline.publishing.pretraining_rows import pretraining_rows
+from histo_platform.pipeline.publishing.report_folders import place_reports
+from histo_platform.pipeline.publishing.summary import cohort_summary, faults_in
+from histo_platform.store import places
+from histo_platform.store.classifiers import read_scores
+from histo_platform.store.cluster_models import ClusterModel, Coverage, write_coverage
+from histo_platform.store.code_version import code_version
+from histo_platform.store.filling import Contents
+from histo_platform.store.publishing import publish
+from histo_platform.store.reviewed_clusters import Review
+from histo_platform.store.snapshots import Summary
+
+Row = dict[str, Any]
+
+
+def publish_study(
+    plan: Plan, clusters: ModelUpdate, review: Review, cohorts: list[CohortState]
+) -> Summary:
+    study, model = plan.study, clusters.model
+    training_id = plan.training_id  # Before the rows are read: training writes without the lock.
+    entries = [entry for cohort in cohorts for entry in cohort.roster]
+    results = [entry.result for entry in usable(entries)]
+    result_ids = list(dict.fromkeys(result.result_id for result in results))
+    stored = [
+        step for cohort in cohorts for step in (*cohort.parts.values(), *cohort.steps.values())
+    ]
+    coverage = Coverage(
+        review.tree_id, {e.slide.content_hash or "": e.result.result_id for e in usable(entries)}
+    )
+    if suggested := suggest_labels(study, review, coverage) if model else None:
+        stored.append(suggested)
+
+    of_slides = [places.result_place(name) for name in result_ids]
+    assigned = (
+        [places.assignment_place(review.tree_id, name) for name in result_ids] if model else []
+    )
+    files: dict[str, list[str]] = defaultdict(list)
+    files["tiles"] = [f"{place}/{places.TILES}" for place in of_slides]
+    files["embeddings"] = [f"{place}/{places.EMBEDDINGS}" for place in of_slides]
+    files["tile_clusters"] = [f"{place}/{places.TILE_CLUSTERS}" for place in assigned]
+    predicted = prediction_places(plan, result_ids)
+    files["tile_predictions"] = [f"{place}/{places.TILE_PREDICTIONS}" for place in predicted]
+    for step in stored:
+        for table in step.table_names:
+            files[table].append(f"{step.place}/{table}.parquet")
+
+    rows = {
+        "slides": [_slide_row(entry) for entry in entries],
+        "slide_provenance": [_slide_provenance(entry) for entry in usable(entries)],
+        "dropped_tiles": [
+            {"slide_id": entry.slide.slide_id, "reason": reason, "n_tiles": n_tiles}
+            for entry in entries
+            if entry.status in ("ok", "empty")
+            for reason, n_tiles in entry.result.dropped.items()
+            if n_tiles
+        ],
+        "clusters": cluster_rows(review, cohorts, suggested) if model else [],
+        "label_history": history_rows(review),
+        "cohort_provenance": [_cohort_provenance(plan, model, cohort) for cohort in cohorts],
+        "classifiers": classifier_rows(study),
+        "classifier_scores": read_scores(study),
+        **pretraining_rows(study),
+    }
+    dim = results[0].dim if results else built_in_dim(study.settings.encoder.name)
+    summary: Summary = {
+        "shared_id": plan.shared_id,
+        "training_id": training_id,
+        "model_id": model.model_id if model else None,
+        "tree_id": review.tree_id,
+        "last_edit": len(plan.edits),
+        "waiting_for": clusters.waiting_for,
+        "warning": clusters_follow_origin(cohorts, len(review.leaves)) if model else None,
+        "cohorts": {cohort.name: cohort_summary(cohort, model) for cohort in cohorts},
+    }
+    if plan.needs_publishing() or faults_in(summary) != faults_in(plan.published):
+        place_reports(study, cohorts)
+        if model:
+            write_coverage(study, model.model_id, coverage)
+        uses = [*of_slides, *assigned, *predicted, *(step.place for step in stored)]
+        publish(study, Contents(dim, rows, files), summary, uses)
+    return summary
+
+
+def _slide_row(entry: Entry) -> Row:
+    slide, result = entry.slide, entry.slide.result
+    return {
+        "slide_id": slide.slide_id,
+        "cohort": slide.cohort,
+        "file": slide.file,
+        "patient_id": entry.patient_id,
+        "status": entry.status,
+        "reason": entry.reason,
+        **(vars(result) if result else {}),
+        "n_tiles": entry.result.n_tiles if entry.status == "ok" else 0,
+    }
+
+
+def _slide_provenance(entry: Entry) -> Row:
+    recipe = next(recipe for recipe in entry.slide.recipes if recipe.id == entry.result.recipe_id)
+    return vars(entry.result) | {
+        "slide_id": entry.slide.slide_id,
+        "content_hash": entry.slide.content_hash,
+        "settings": recipe.as_json,
+    }
+
+
+def _cohort_provenance(plan: Plan, model: ClusterModel | None, cohort: CohortState) -> Row:
+    study = plan.study
+    own = study.settings.cohort(cohort.name).model_dump(exclude_defaults=True, exclude={"slides"})
+    last_step = cohort.steps.get("survival_models") or cohort.steps.get("cluster_fractions")
+    return {
+        "cohort": cohort.name,
+        "model_id": model and model.model_id,
+        "last_edit": len(plan.edits),
+        "model": model and json.dumps(asdict(model)),
+        "settings": json.dumps({"survival": study.settings.survival.model_dump(), "cohort": own}),
+        "clinical_hash": cohort.plan.clinical_hash,
+        "code_version": last_step.code_version if last_step else code_version(),
+    }

@@ -1,0 +1,1 @@
+"""Making a study, checking its machine, and freeing its disk."""

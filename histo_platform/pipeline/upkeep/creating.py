@@ -1,0 +1,34 @@
+"""A new study, whose tables exist from the start."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from histo_platform.encoders.built_in import built_in_dim
+from histo_platform.errors import SettingsError, storage_error
+from histo_platform.settings.template import commented_settings
+from histo_platform.store.filling import Contents
+from histo_platform.store.publishing import publish
+from histo_platform.store.snapshots import Summary
+from histo_platform.store.study import SETTINGS_FILE, Study, open_study
+
+
+def create_study(folder: Path, chosen: Mapping[str, Mapping[str, Any]]) -> Study:
+    """`chosen` holds the settings to write out, by section; the rest stay commented defaults."""
+    if (folder / SETTINGS_FILE).exists():
+        raise SettingsError(f"{folder} is a study already. Edit its {SETTINGS_FILE} instead.")
+    with storage_error(folder):
+        (folder / "cohorts").mkdir(parents=True, exist_ok=True)
+        (folder / SETTINGS_FILE).write_text(commented_settings(chosen), encoding="utf-8")
+        study = open_study(folder)
+        with study.writing():
+            if not study.catalog.exists():
+                nothing_yet: Summary = {
+                    "shared_id": None,
+                    "waiting_for": None,
+                    "warning": None,
+                    "cohorts": {},
+                }
+                dim = built_in_dim(study.settings.encoder.name)
+                publish(study, Contents(dim), nothing_yet, [])
+    return study
