@@ -134,10 +134,11 @@ def _scoring(study: Study, space: dict[str, Any], applied: Applied) -> Scoring:
             "[encoder] and [tiles] to match, or fit it again."
         )
     if not (fits or applied.resample):
+        stated = "" if card.side_um else f" --trained-mpp {side_um / card.image_px:g}"
         raise SettingsError(
             f"{name} sees {side_um:.0f} um at a time, but this study's tiles are "
             f"{tiles.size * tiles.mpp:.0f} um. Set mpp = {side_um / tiles.size:.3g} under [tiles], "
             "or read the slide around each tile at the classifier's scale with "
-            f"`histo classifier predict {name} --resample`."
+            f"`histo classifier predict {name}{stated} --resample`."
         )
     return Scoring(name, folder, card, None if fits else side_um, fits and is_comparable)
