@@ -75,7 +75,8 @@ def write_sets(labels_csv: Path, folder: Path, seed: int) -> None:
         tiles = [np.asarray(Image.open(row["path"]).convert("RGB")) for row in own]
         for row, tile in zip(own, restained(tiles, LOOKS[number % len(LOOKS)]), strict=True):
             for name, pixels in (("other-stains", tile), ("other-stains-2x", middle(tile))):
-                Image.fromarray(pixels).save(path := folder / f"{name}-{row['path'].stem}.png")
+                path = folder / f"{name}-{row['path'].stem}.png"
+                Image.fromarray(pixels).save(path, compress_level=1)
                 sets[name].append(row | {"path": path})
     for name, chosen in sets.items():
         with (folder / f"{name}.csv").open("w", newline="") as file:

@@ -22,7 +22,6 @@ from histo_platform.store.places import result_folder
 from histo_platform.store.predictions import write_predictions
 from histo_platform.store.results import read_embeddings, read_squares
 from histo_platform.training.ahead import embed_ahead
-from histo_platform.training.classifiers.saved import load_classifier
 
 if TYPE_CHECKING:
     from histo_platform.encoders.encoder import Encoder
@@ -53,6 +52,8 @@ def _score_with(
     slides: list[PlannedSlide],
     on_progress: Callable[[str, int, int], None],
 ) -> Iterator[Scored]:
+    from histo_platform.training.classifiers.saved import load_classifier  # It imports torch.
+
     study, card = plan.study, scoring.card
     classifier = load_classifier(scoring.folder, choose_device(study.settings.compute.device))
     total, done = sum(slide.result.n_tiles for slide in slides if slide.result), 0
