@@ -6,8 +6,11 @@ UV := $(shell command -v uv || echo .uv/bin/uv)
 demo: install
 	.venv/bin/histo demo
 
+# Each worker has a core, so torch's own threads would only spin. In xdist's own order, the slow
+# files of few tests would come last and leave a worker idle.
 test: install
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder
 
 lint: install
 	.venv/bin/ruff check .
@@ -25,6 +28,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml requirements.lock | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --requirement requirements.lock --editable .
+	.venv/bin/python -m compileall -q histo_platform
 	touch $@
 
 .uv/bin/uv:
