@@ -25,7 +25,8 @@ from histo_platform.training.classifiers.splits import group_folds
 METHODS = {
     "knn": {"method": "knn"},
     "finetune": {},
-    "finetune-plain": {"strong_augment": False},
+    "finetune-never-strong": {"strong_augment": 0},
+    "finetune-always-strong": {"strong_augment": 1},
 }
 SITE = "karolinska"
 # Mean and standard deviation of tissue in OpenCV's 8-bit Lab: from pale pink to dark blue.

@@ -144,7 +144,7 @@ def our_loop(encoder, labels_csv, count):
     labels, rows = np.arange(len(windows)) % 2, np.arange(len(windows))
 
     def run(chosen, epochs=1):
-        asked = Experiment(train="", epochs=epochs, batch_size=BATCH)
+        asked = Experiment(train="", epochs=epochs, strong_augment=1, batch_size=BATCH)
         clock, start = Clock(encoder.device), time.perf_counter()
         fine_tune(trunk, windows, labels, [chosen], 2, asked, 0, clock.tick)
         if encoder.device.startswith("cuda"):

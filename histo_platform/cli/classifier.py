@@ -100,9 +100,10 @@ def knn(**options: Any) -> None:
 @_experiment_options
 @_sweep_option("--blocks", "The last 0.5, 2, 4, 8 or all. Several make a sweep.  [default: 2]")
 @click.option(
-    "--strong-augment/--no-strong-augment",
-    default=None,
-    help="Without it, images are only flipped and put in perspective.",
+    "--strong-augment",
+    type=float,
+    metavar="SHARE",
+    help="The share of images that get it; the paper's is 1.  [default: 0.5]",
 )
 @click.option("--epochs", type=int, help="Passes over the training images.")
 @click.option("--batch-size", type=int, help="Images in a step.")

@@ -49,8 +49,8 @@ class Experiment(BaseModel):
 
     blocks: list[str] = ["2"]
     """The last blocks to train: 0.5, 2, 4, 8, ... or all; several make a sweep."""
-    strong_augment: bool = True
-    """Without it, images are only flipped and put in perspective."""
+    strong_augment: float = Field(0.5, ge=0, le=1)
+    """The share of training images that get StrongAugment. The paper's is 1."""
     epochs: int = Field(4, ge=1, le=10_000)
     """Passes over the training images."""
     batch_size: int = Field(32, ge=2, le=4096)

@@ -70,3 +70,10 @@ def test_a_seed_decides_all_that_is_done_to_a_batch(images):
         return strong.strong_augment(geometry.warp(images.repeat(8, 1, 1, 1), random), random)
 
     assert torch.equal(augmented(0), augmented(0)) and not torch.equal(augmented(0), augmented(1))
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_only_the_share_asked_for_is_changed(images, share):
+    many = images.repeat(50, 1, 1, 1)
+    changed = strong.strong_augment(many.clone(), np.random.default_rng(0), share) != many
+    assert changed.flatten(1).any(dim=1).float().mean() == pytest.approx(share, abs=0.1)

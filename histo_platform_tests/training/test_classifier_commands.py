@@ -9,7 +9,7 @@ from histo_platform.training.classifiers.windows import cover
 from histo_platform_tests import tiny_encoder
 from histo_platform_tests.training.labelled_images import classify, write_image, write_set
 
-QUICK = ("--epochs", 1, "--batch-size", 16, "--no-strong-augment")
+QUICK = ("--epochs", 1, "--batch-size", 16, "--strong-augment", 0)
 
 
 def test_knn_cross_validates_by_slide_and_needs_no_study(tmp_path, tiny):

@@ -11,7 +11,7 @@ from histo_platform.store.files import digest, hash_files, read_json, write_json
 from histo_platform.store.study import Study
 
 # Raise only when the same slide and settings would give other tiles or embeddings.
-STEP_VERSION = 1
+STEP_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -28,15 +28,16 @@ RANGES = {
 _CHANNELS = ("red", "green", "blue")
 
 
-def strong_augment(images: Tensor, random: np.random.Generator) -> Tensor:
-    """Changes `images` in place.
+def strong_augment(images: Tensor, random: np.random.Generator, share: float = 1) -> Tensor:
+    """Changes a random `share` of `images`, in place.
 
     A batch shares one random order, so each operation runs once, on the images that drew it.
     """
     drawn = draw_operations(len(images), random)
+    changed = random.random(len(images)) < share
     for name in random.permutation(list(RANGES)):
         magnitudes = random.uniform(*RANGES[name], len(images))
-        apply_to(images, drawn[name], _operation(name, images.device, random), magnitudes)
+        apply_to(images, drawn[name] & changed, _operation(name, images.device, random), magnitudes)
     return images
 
 

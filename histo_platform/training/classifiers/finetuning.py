@@ -81,7 +81,7 @@ def fine_tune(
     ) -> tuple[np.ndarray, Tensor]:
         rows, pixels, random = batch
         images = warp(upload_images(pixels, device), random)
-        return rows, trunk(strong_augment(images, random) if experiment.strong_augment else images)
+        return rows, trunk(strong_augment(images, random, experiment.strong_augment))
 
     def learn(step: int, rows: np.ndarray, tokens: Tensor) -> None:
         rate = cosine(step, steps, experiment.learning_rate, 0, round(WARM_UP * steps))
