@@ -103,7 +103,7 @@ def test_a_faulty_table_is_refused_by_row(tmp_path, lines, message):
 
 
 def test_classes_ignore_case_keep_signs_and_fold_around_the_negative(tmp_path):
-    labels = ["Normal", "normal", "ER+", "ER-", "er+"]
+    labels = ["Normal", "normal.", "ER+", "ER-", "\uff45r+"]
     found = read_labelled_files(
         table(tmp_path, "path,label", *(f"{n}.jpg,{x}" for n, x in enumerate(labels)))
     )

@@ -1,5 +1,6 @@
 """A labelled set of image files: a table of `path, label`, or a folder for each class."""
 
+import unicodedata
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -80,6 +81,9 @@ def read_labelled_files(
             f"Give a table of path and label, or a folder of images for each class."
         )
     files = [file.replace("\\", "/") for file in files]
+    # A stray full stop or full-width letter would make `benign.` a positive class of its own.
+    tidied = {label: unicodedata.normalize("NFKC", label).rstrip(".") for label in set(labels)}
+    labels = [tidied[label] for label in labels]
     if not identities and group != EACH_IMAGE:
         identities = identities_from_paths(files, labels)
     if scales is None and mpp:
