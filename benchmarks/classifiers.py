@@ -1,6 +1,6 @@
 """How well the classifiers do on labelled prostate tiles, also when the stain or the scale shifts.
 
-    python -m benchmarks.classifiers LABELS.csv [--repeats 3] [--only knn finetune ...]
+    python -m benchmarks.classifiers LABELS.csv [--repeats 3] [--only METHOD ...]
 
 The table needs `path`, `label` (with `benign`), `slide_id` and `data_provider`. A third of the
 slides are held out. The shifted sets are synthetic changes to Karolinska's held-out tiles, where
@@ -43,7 +43,8 @@ def restained(tiles: list[np.ndarray], look: tuple) -> list[np.ndarray]:
     """Reinhard's colour transfer, of one slide's tiles together."""
     labs = [cv2.cvtColor(tile, cv2.COLOR_RGB2LAB).astype(float) for tile in tiles]
     tissue = np.vstack([lab[tile.min(axis=2) < 205] for lab, tile in zip(labs, tiles, strict=True)])
-    moved = [(lab - tissue.mean(0)) / tissue.std(0) * look[1] + look[0] for lab in labs]
+    mean, std = tissue.mean(0), tissue.std(0)
+    moved = [(lab - mean) / std * look[1] + look[0] for lab in labs]
     return [cv2.cvtColor(lab.clip(0, 255).astype(np.uint8), cv2.COLOR_LAB2RGB) for lab in moved]
 
 
