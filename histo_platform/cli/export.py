@@ -55,7 +55,7 @@ def qupath(by: str, overwrite: bool, **options: Any) -> None:
 @_export_options
 @overwrite_option
 def h5_out(overwrite: bool, **options: Any) -> None:
-    """Embeddings in TRIDENT's file_format, as an .h5 file for each slide."""
+    """Embeddings in TRIDENT's layout, as an .h5 file for each slide."""
     from histo_platform.exchange.trident import export_h5
 
     _export(lambda published, out: export_h5(published, out, overwrite), **options)
