@@ -42,7 +42,7 @@ CPU_BASELINE_BATCH = 8
 
 def write_random_weights(name: str, arguments: dict[str, Any], path: Path) -> Path:
     """Write weights that keep activations at a trained network's scale."""
-    tensors = create_network(name, arguments, empty=True).to_empty(device="cpu").state_dict()
+    tensors = create_network(name, arguments, empty=True).state_dict()
     torch.manual_seed(0)
     for key, tensor in tensors.items():
         if tensor.ndim > 1:

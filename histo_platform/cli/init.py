@@ -60,9 +60,9 @@ def _check_encoder(name: str) -> None:
     from histo_platform.model_zoo.registry import find_entry, unknown_encoder
 
     if not find_entry(name) and not name.startswith(HUB_PREFIX):
-        import timm
+        from histo_platform.encoders.quick_import import import_timm
 
-        if not timm.is_model(name):
+        if not import_timm().is_model(name):
             raise SettingsError(
                 f"{unknown_encoder(name)} For another tool's embeddings, leave --encoder out: "
                 "`histo import` names it."

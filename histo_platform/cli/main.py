@@ -1,5 +1,6 @@
 """The commands, and how errors become messages and exit statuses."""
 
+import atexit
 import gc
 import sys
 from typing import Any
@@ -76,3 +77,5 @@ def main() -> None:
     # Imports and plans make many objects and little garbage. With Python's defaults, searching
     # them for cycles takes a tenth of a short run.
     gc.set_threshold(100_000)
+    # Python would search them all once more as it exits. Triton reports a leak if it does not.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())

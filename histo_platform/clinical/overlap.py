@@ -10,7 +10,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import bdtrc
 
 from histo_platform.clinical.matching import loose_id
 
@@ -153,6 +152,8 @@ def _significant_matches(
     agree: np.ndarray, chance: np.ndarray, limits: Sequence[float], level: float = _SAME_ID_LEVEL
 ) -> np.ndarray:
     """Those who `agree`, under the highest limit on `chance` at which too many do; else nobody."""
+    from scipy.special import bdtrc
+
     for limit in limits:
         tested = chance <= limit
         count = (agree & tested).sum()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import dagster as dg
 
+from histo_platform.defs.agreement import Agreement
 from histo_platform.defs.build import standalone_definitions
 from histo_platform.defs.history import prune_daily
 from histo_platform.defs.instance import dagster_home, open_home
@@ -32,6 +33,7 @@ class Launcher:
         self.instance = open_home(dagster_home(self._study))
         self._errors = errors
         fail_abandoned_runs(self.instance, self._location, self._study)
+        self._agreement = session.agreement = Agreement(self.instance, self._study)
         prune_daily(self.instance, self._study)
 
     def embed(self, work: Workload) -> None:
@@ -56,16 +58,18 @@ class Launcher:
 
     def record(self) -> None:
         """Record what was changed outside a run."""
+        self._agreement.end()
         record_study(self.instance, self._location, self._session.plans)
 
     def _execute(self, name: str, request: dg.RunRequest) -> None:
         job, run_id = self._defs.resolve_job_def(name), str(uuid.uuid4())
         lock, tags = run_lock(self._study, run_id), {**request.tags, **self._location.tags}
+        succeeded = False
         try:
             with lock:
-                job.execute_in_process(
+                succeeded = job.execute_in_process(
                     {**request.run_config, **_QUIET}, self.instance, run_id=run_id, tags=tags
-                )
+                ).success
         except InputFailure:
             pass
         except dg.DagsterExecutionInterruptedError:
@@ -76,4 +80,6 @@ class Launcher:
                 raise
             self._errors.append(f"Your asset {failures[0].step_key} failed: {error!r}")
         finally:
+            if not succeeded:
+                self._agreement.end()
             Path(lock.lock_file).unlink(missing_ok=True)

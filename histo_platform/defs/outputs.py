@@ -26,6 +26,7 @@ class RunOutputs:
 
     def __init__(self, location: Location, context: Context) -> None:
         self._location, self._context = location, context
+        self._agreement = location.session and location.session.agreement
         self._chosen = set(chosen_partitions(context))
         self._recorded: dict[tuple[dg.AssetKey, str | None], State] = {}
         in_run = context.job_def.asset_layer.selected_asset_keys
@@ -41,6 +42,8 @@ class RunOutputs:
         for state in states:
             is_first = (state.key, state.partition) not in self._recorded
             self._recorded[state.key, state.partition] = state
+            if self._agreement:
+                self._agreement.note(state)
             is_output = (
                 is_first and self._is_planned(state) and (self.is_single or not state.partition)
             )
@@ -60,7 +63,8 @@ class RunOutputs:
         states = recording.in_order(list(study_states(location, plans)))
         if self.has_dependents and not self.is_single:
             yield from self._outputs_of_wide_run(states)
-        differences = recording.find_differences(instance, location, states)
+        doubtful = self._agreement.doubtful(states) if self._agreement else states
+        differences = recording.find_differences(instance, location, doubtful)
         instance.wipe_assets(differences.wiped)
         recording.mark_in_own_run(instance, location, differences.fixed)
         new = [

@@ -10,6 +10,7 @@ from histo_platform.ingest.plan import Plan
 from histo_platform.ingest.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
+    from histo_platform.defs.agreement import Agreement
     from histo_platform.ingest.predicting import Scored
 
 
@@ -23,5 +24,6 @@ class Session:
     on_slide: Callable[[Ingested], None] = lambda ingested: None
     on_scoring: Callable[[str, int, int], None] = lambda what, done, total: None
     scored: "list[Scored]" = field(default_factory=list)
+    agreement: "Agreement | None" = None
     is_updated: bool = False
     """Whether every step has run since the plans were made."""

@@ -131,7 +131,7 @@ def _run(
                 )
             elif not (publishes and outputs.is_single) and not _shows_forgotten(each):
                 entry = lone_entry(each.study, each.slide)
-                yield from outputs.record(slide_states(location, each.study, each.slide, entry))
+                yield from outputs.record(slide_states(location, each.study, [(each.slide, entry)]))
     if publishes:
         now = make_plans(location.open())
         listed = [

@@ -1,9 +1,10 @@
 """What Dagster should show of each asset and partition, according to the study's store."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from itertools import product
+from typing import Any, Literal, NamedTuple
 
 import dagster as dg
 
@@ -32,8 +33,7 @@ class Details:
     """By check: what is wrong, or None if it passes."""
 
 
-@dataclass(frozen=True)
-class State:
+class State(NamedTuple):
     key: dg.AssetKey
     partition: str | None
     status: Literal["done", "failed", "missing"]
@@ -55,8 +55,7 @@ def study_states(location: Location, plans: Mapping[str, Plan]) -> Iterator[Stat
         yield _step_state(location, plans[analysis], name, cohort)
     for analysis, plan in plans.items():
         if plan.study.embeddings_owner == analysis:
-            for slide, entry in _entries(plan):
-                yield from slide_states(location, plan.study, slide, entry)
+            yield from slide_states(location, plan.study, _entries(plan))
 
 
 def asset_keys(location: Location, study: Study) -> set[dg.AssetKey]:
@@ -76,13 +75,13 @@ def slide_assets_of(study: Study) -> tuple[str, ...]:
 
 
 def slide_states(
-    location: Location, study: Study, slide: PlannedSlide, entry: Entry | None
+    location: Location, study: Study, slides: Iterable[tuple[PlannedSlide, Entry | None]]
 ) -> Iterator[State]:
-    """Yield a slide's state in each asset. Without an entry, it is waiting to be embedded."""
-    needs = [location.key(study, "slides")] * (study.analysis != MAIN)
-    for asset in slide_assets_of(study):
-        key = location.key(study, asset)
-        state, needs = partial(State, key, slide.slide_id, needs=needs), [key]
+    """Yield each slide's state in each asset. Without an entry, it is waiting to be embedded."""
+    keys = {asset: location.key(study, asset) for asset in SLIDE_ASSETS}
+    needs = {"slides": [], "tiles": [keys["slides"]], "embeddings": [keys["tiles"]]}
+    for (slide, entry), asset in product(slides, slide_assets_of(study)):
+        state = partial(State, keys[asset], slide.slide_id, needs=needs[asset])
         if not entry:
             yield state("missing")
         elif entry.status == "failed":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -13,10 +14,12 @@ from histo_platform.errors import EncoderError, storage_error
 from histo_platform.ingest.embed import Workload, for_each_workload, start_workers, workloads
 from histo_platform.ingest.plan import Plan, make_plans, stale_cohort_names
 from histo_platform.ingest.scorings import unscored
+from histo_platform.ingest.workers.local import early_process
 from histo_platform.settings.analysis import MAIN
 from histo_platform.steps.clusters.fitting import check_frozen
 from histo_platform.store.files import read_cached_json, write_json
 from histo_platform.store.search_index import update_index
+from histo_platform.store.snapshots import snapshots
 from histo_platform.store.study import Study
 
 if TYPE_CHECKING:
@@ -66,6 +69,8 @@ def update_study(
         observer.say("Waiting for another run on this study to finish...")
 
     with storage_error(study.root), study.writing(say_waiting), ExitStack() as stack:
+        if not (only_scoring or study.settings.compute.ray_address) and _may_have_new_slides(study):
+            stack.enter_context(early_process())
         session = Session(make_plans(study, confirmed_removals, verify=True), retry)
         for plan in session.plans.values():
             check_frozen(plan)
@@ -83,6 +88,13 @@ def update_study(
     if not only_scoring:
         update_index(study, observer.say)
     return updated
+
+
+def _may_have_new_slides(study: Study) -> bool:
+    """Guess, without listing them, from when the slides' folders last changed."""
+    published = max((each.folder.stat().st_mtime for each in snapshots(study)[-1:]), default=0)
+    folders = filter(os.path.exists, map(study.slides_folder, study.cohorts()))
+    return any(folder.stat().st_mtime > published for folder in folders)
 
 
 @dataclass
@@ -139,3 +151,5 @@ class _Update:
             if not is_recorded:
                 self.launcher.record()
             write_json(file, number)
+        if self.session.agreement:
+            self.session.agreement.store()

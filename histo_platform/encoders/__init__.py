@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, Literal
 
+from histo_platform.encoders.quick_import import import_timm
 from histo_platform.machine import cache_folder
 from histo_platform.model_zoo.registry import register_encoder
 
@@ -47,6 +48,7 @@ def load_encoder(
     """
     # Torch's own choice is a temporary folder, which would mean compiling after every restart.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
+    import_timm()
     from histo_platform.encoders.encoder import Encoder
 
     return Encoder(name, weights, normalize, device, precision, pooling, arguments or {})

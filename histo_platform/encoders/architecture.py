@@ -1,13 +1,15 @@
 """Building the network that a name stands for, before it has its weights."""
 
+import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import timm
-import torch
 from timm.layers import GluMlp, LayerNorm, Mlp, SwiGLU, SwiGLUPacked
 from timm.models import is_model_in_modules
+from torch.overrides import TorchFunctionMode
 
 from histo_platform.encoders.hub_models import read_hub_config, timm_equivalent
 from histo_platform.encoders.weights import hub_config
@@ -18,12 +20,26 @@ from histo_platform.model_zoo.registry import find_entry, unknown_encoder
 Arguments = Mapping[str, Any]
 
 _MLP_LAYERS = {"Mlp": Mlp, "GluMlp": GluMlp, "SwiGLU": SwiGLU, "SwiGLUPacked": SwiGLUPacked}
-# Every tensor of these is in their checkpoints, so none has to be allocated or initialised.
+# Every tensor of these is in their checkpoints, so none has to be initialised.
 _WHOLLY_SAVED = ["vision_transformer", "xcit"]
 
 
+class _Uninitialised(TorchFunctionMode):
+    """Skips every change of a parameter in place, so its memory is never touched.
+
+    The `meta` device would do, but its first use imports the compiler, which takes a second.
+    """
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        is_in_place = re.fullmatch(r"[a-z]\w*_", function.__name__)
+        if is_in_place and getattr(target, "requires_grad", False):
+            return target
+        return function(*args, **(kwargs or {}))
+
+
 def create_network(name: str, arguments: Arguments, empty: bool) -> Any:
-    """Build a timm network without its classifier. With `empty`, its tensors may hold nothing.
+    """Build a timm network without its classifier. With `empty`, its tensors may hold anything.
 
     Beside timm's arguments, `norm_eps` sets a ViT's layer norms, and `antialias_positions` says
     how its position table is resampled.
@@ -34,7 +50,7 @@ def create_network(name: str, arguments: Arguments, empty: bool) -> Any:
     stated.pop("dynamic_img_size", None)  # `fit_to_tiles` does that once, not for every batch.
     try:
         skips_values = empty and is_model_in_modules(architecture, _WHOLLY_SAVED)
-        with torch.device("meta" if skips_values else "cpu"):
+        with _Uninitialised() if skips_values else nullcontext():
             network = timm.create_model(source, **_with_layers(stated))
     except Exception as error:  # timm checks few arguments, so wrong ones can raise anything.
         remedy = " Check `arguments` under [encoder]." if arguments else ""

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
+from histo_platform.encoders.quick_import import import_timm
 from histo_platform.errors import EncoderError
 from histo_platform.machine import cache_home
 from histo_platform.model_zoo.entry import HUB_PREFIX
@@ -117,9 +118,7 @@ def hub_config(name: str) -> Path:
 
 def timm_config(name: str) -> Any:
     """Return what timm lists about a model's published weights. Imports torch."""
-    import timm
-
-    if not timm.is_model(name):
+    if not (timm := import_timm()).is_model(name):
         raise unknown_encoder(name)
     try:
         return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from histo_platform.ingest.recipe import Recipe
@@ -68,8 +68,11 @@ class PlannedSlide:
     def stored_recipe(self) -> Recipe | None:
         """The recipe of its record, if the settings still give that, with any release's reader."""
         stored = self.record and self.record.recipe_id
-        fitting = (each for recipe in self.recipes for each in (recipe, *recipe.earlier))
-        return next((recipe for recipe in fitting if recipe.id == stored), None)
+        for recipe in self.recipes:
+            for each in (recipe, *recipe.earlier):
+                if each.id == stored:
+                    return each
+        return None
 
     @property
     def other_sample(self) -> SlideResult | None:
@@ -157,6 +160,7 @@ class PlannedSlide:
         return [self.file, result, self.failure, self.stated_patient, self.stated_site]
 
 
+@lru_cache(maxsize=2**17)
 def slide_id(cohort: str, file: str) -> str:
     """Name a slide after its cohort and path. The name is also its Dagster partition."""
     return f"{_plain(f'{cohort}/{file}')}-{digest(cohort, file)[:8]}"

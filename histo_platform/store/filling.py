@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import duckdb
@@ -32,7 +33,7 @@ class TableFiles:
     def name(self) -> str:
         return f"{self.schema}.{self.table.name}"
 
-    @property
+    @cached_property
     def version(self) -> str:
         return digest(code_version(), astuple(self.table), self.files, self.dim)
 
@@ -183,6 +184,7 @@ def _view_query(each: TableFiles, storage: Path) -> str:
 
 def _read(storage: Path, files: Sequence[str], hive_partitioning: str = "false") -> str:
     # DuckDB reads every path as a pattern, and a study may live in a folder named `[2024]`.
-    folder = glob.escape(storage.as_posix())
-    listed = ", ".join(literal(f"{folder}/{file}") for file in files)
-    return f"read_parquet([{listed}], hive_partitioning = {hive_partitioning})"
+    folder = literal(f"{glob.escape(storage.as_posix())}/")
+    # It parses one long text much sooner than a long list. No escaped path holds two stars.
+    paths = f"{folder} || replace({literal('**'.join(files))}, '**', '**' || {folder})"
+    return f"read_parquet(string_split({paths}, '**'), hive_partitioning = {hive_partitioning})"

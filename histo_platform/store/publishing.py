@@ -99,8 +99,8 @@ def _publish(
         is_copied = earlier and not start_empty
         copied_stamp = _copy_whole(connection, earlier[-1], draft) if is_copied else None
         connection.execute(
-            f"ATTACH {literal(draft.file)} AS {_DATABASE} (STORAGE_VERSION 'v1.0.0'); "
-            f"USE {_DATABASE}"
+            f"ATTACH {literal(draft.file)} AS {_DATABASE} "
+            f"(STORAGE_VERSION 'v1.0.0', RECOVERY_MODE no_wal_writes); USE {_DATABASE}"
         )
         if copied_stamp:
             made = fingerprints(connection, _DATABASE, ours)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from histo_platform.store.files import read_cached_json, write_json
@@ -121,6 +122,15 @@ def _file(study: Study, slide_id: str) -> str:
 
 
 def _read(path: str) -> SlideRecord | None:
+    try:
+        stat = os.stat(path)  # noqa: PTH116 (read by the ten thousand)
+    except FileNotFoundError:
+        return None
+    return _parse(path, stat.st_ino, stat.st_ctime_ns, stat.st_size)
+
+
+@lru_cache(maxsize=2**18)
+def _parse(path: str, *_stamp: int) -> SlideRecord | None:
     if not (fields := read_cached_json(path)):
         return None
     if "passing_failures" in fields:  # Its name in format 1.

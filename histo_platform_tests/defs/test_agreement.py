@@ -3,12 +3,15 @@
 import json
 import random
 import shutil
+from contextlib import nullcontext
 
 import dagster as dg
 import pytest
 
+from histo_platform.defs import recording
 from histo_platform.defs.history import prune_now
 from histo_platform_tests.defs.served import Served
+from histo_platform_tests.threaded_worker import start_threaded_workers
 
 SQUARE = [[[0, 0], [900, 0], [900, 900], [0, 900], [0, 0]]]
 
@@ -141,3 +144,45 @@ def test_after_any_changes_each_partition_shows_what_the_tables_hold(
         prune_now(done.open())
         served.assert_shows_the_tables()
     assert served.settle() == []
+
+
+@pytest.fixture
+def run(done, monkeypatch):
+    """`histo run`, which returns whether it read Dagster's record of the slides."""
+    monkeypatch.setattr("histo_platform.defs.update.start_workers", start_threaded_workers)
+    monkeypatch.setattr("histo_platform.defs.update.early_process", nullcontext)
+    read, read_record = [], recording._read_record
+
+    def noting(instance, location, key, expected):
+        read.append(key.path[-1])
+        return read_record(instance, location, key, expected)
+
+    def run():
+        read.clear()
+        done.cli("run")
+        return "embeddings" in read
+
+    monkeypatch.setattr(recording, "_read_record", noting)
+    return run
+
+
+def test_a_run_reads_the_record_of_all_slides_only_if_more_than_new_ones_changed(served, run):
+    study = served.study
+    study.add_slide("first.tiff", 50)
+    assert run()
+    study.add_slide("second.tiff", 51)
+    assert not run()
+    served.assert_shows_the_tables()
+    served.instance.wipe_assets([dg.AssetKey("tiles")])
+    study.add_slide("third.tiff", 52)
+    assert run()
+    served.assert_shows_the_tables()
+
+
+def test_after_any_changes_and_runs_each_partition_shows_what_the_tables_hold(served, run):
+    rng, study = random.Random(0), served.study
+    study.add_slides(3, "b", 100)
+    for name in ["arrive", "copy", "write sheet", "arrive", "damage", "break sheet", "arrive"]:
+        changes(study, rng)[name]()
+        run()
+        served.assert_shows_the_tables()

@@ -1,6 +1,8 @@
 import argparse
 import hashlib
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -112,3 +114,20 @@ def test_a_cut_file_is_named(length, weights_of, tmp_path):
     (tmp_path / "cut.pth").write_bytes(weights_of().read_bytes()[:length])
     with pytest.raises(EncoderError, match=r"cut\.pth cannot be read"):
         load_network(NAME, tmp_path / "cut.pth")
+
+
+def test_an_encoder_loads_on_a_cpu_without_the_compiler_which_still_works_afterwards(tmp_path):
+    script = """if True:
+        import sys
+        from histo_platform.encoders import load_encoder
+        load_encoder("test_vit.r160_in1k", sys.argv[1], device="cpu")
+        assert not {"torch._dynamo", "torch._dynamo.utils"} & set(sys.modules)
+        import torch
+        from timm.layers import disable_compiler
+        from torchvision.ops import roi_align
+        assert sys.modules[roi_align.__module__].is_compile_supported("cpu")
+        assert torch.compiler.disable.__module__ == "torch.compiler"
+        assert disable_compiler(lambda n: n + 1)(1) == 2
+    """
+    torch.save(timm.create_model("test_vit", num_classes=0).state_dict(), tmp_path / "w.pth")
+    subprocess.run([sys.executable, "-c", script, tmp_path / "w.pth"], check=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import pickle
 import queue
@@ -10,8 +11,10 @@ import subprocess
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import IO, Any
 
+from histo_platform.encoders.quick_import import import_timm
 from histo_platform.ingest.workers.messages import (
     Died,
     Message,
@@ -20,14 +23,32 @@ from histo_platform.ingest.workers.messages import (
     WorkerSetup,
 )
 
+_early: list[subprocess.Popen[bytes]] = []
+
+
+@contextlib.contextmanager
+def early_process() -> Iterator[None]:
+    """Let the next worker import torch already, before it is known what it is to embed."""
+    _early.append(_start_process("early"))
+    try:
+        yield
+    finally:
+        while _early:
+            with _early.pop() as unused:
+                unused.kill()
+
+
+def _start_process(*arguments: str) -> subprocess.Popen[bytes]:
+    # Not multiprocessing, whose children import the parent's main module: Dagster's is slow.
+    command = [sys.executable, "-P", "-m", __name__, *arguments]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
 
 class LocalWorker:
     """The supervisor's handle on a child process that runs an `Embedder`."""
 
     def __init__(self, setup: WorkerSetup) -> None:
-        # Not multiprocessing, whose children import the parent's main module: Dagster's is slow.
-        command = [sys.executable, "-P", "-m", __name__]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process = _early.pop() if _early else _start_process()
         # A hung worker stops reading, and a full pipe must not hang its supervisor too.
         self._outbox: queue.SimpleQueue[WorkerSetup | Task | None] = queue.SimpleQueue()
         self._outbox.put(setup)
@@ -68,6 +89,9 @@ def _serve_parent() -> None:
     # Whatever a library prints goes to standard error, clear of the messages.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    if sys.argv[1:]:
+        import_timm()
+        importlib.import_module("pandas")  # PyArrow would, as the first slide is stored.
     setup = pickle.load(sys.stdin.buffer)
     tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
 
