@@ -37,7 +37,7 @@ class View:
         """The grey level of the glass."""
         self.darkest, self.brightest = extremes(*channels)
         self.chroma = self.brightest - self.darkest
-        self.absorbed = cv2.subtract(np.full_like(self.darkest, white), self.darkest)
+        self.absorbed = white - np.minimum(self.darkest, np.full_like(self.darkest[0], white))
         """Grey levels lost in the darkest channel."""
 
     def pinkness(self) -> np.ndarray:
@@ -93,9 +93,8 @@ def against_glass(picture: np.ndarray) -> View:
         channel if level == white else cv2.convertScaleAbs(channel, alpha=white / level)
         for channel, level in zip(channels, colour, strict=True)
     ]
-    return View(
-        balanced, cv2.subtract(roughness, np.full_like(roughness, min(1.4 * noise, 200))), white
-    )
+    floor = np.full_like(roughness[0], min(1.4 * noise, 200))
+    return View(balanced, np.maximum(roughness, floor) - floor, white)
 
 
 def _find_glass(picture: np.ndarray, roughness: np.ndarray) -> tuple[np.ndarray, float]:

@@ -59,7 +59,9 @@ def _paint(overview: np.ndarray, area: Box, level: Level, across: float, down: f
     source = area.scaled(1 / across, 1 / down) & level.extent
     if not source:
         return []
-    pixels: np.ndarray = np.empty((source.height, source.width, 3), np.uint8)
+    target = overview[area.top : area.bottom, area.left : area.right]
+    is_exact = source == area and (across, down) == (1, 1)
+    pixels = target if is_exact else np.empty((source.height, source.width, 3), np.uint8)
 
     def read(chunk: Box) -> list[Box]:
         region = level.read(chunk)
@@ -73,12 +75,11 @@ def _paint(overview: np.ndarray, area: Box, level: Level, across: float, down: f
         with ThreadPoolExecutor(min(cpu_count(), 8)) as pool:
             corrupt = list(pool.map(read, chunks))
 
-    if source != area or (across, down) != (1, 1):
+    if not is_exact:
         left = (area.left + 0.5) / across - 0.5 - source.left
         top = (area.top + 0.5) / down - 0.5 - source.top
         matrix = np.array([[1 / across, 0, left], [0, 1 / down, top]])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         size = area.width, area.height
-        pixels = cv2.warpAffine(pixels, matrix, size, None, flags, cv2.BORDER_REPLICATE)
-    overview[area.top : area.bottom, area.left : area.right] = pixels
+        target[:] = cv2.warpAffine(pixels, matrix, size, None, flags, cv2.BORDER_REPLICATE)
     return [box for boxes in corrupt for box in boxes]

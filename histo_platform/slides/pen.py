@@ -42,7 +42,7 @@ def find_pen(view: View, eosin: bool, skip: np.ndarray) -> np.ndarray:
         colours = [channel.take(band).astype(np.int16) for channel in (red, green, blue)]
         judged = _judge_colours(colours, view.roughness.take(band), eosin)
         for mask, found in zip(masks, judged, strict=True):
-            mask[band] = found
+            mask[band[found]] = True
     sure, doubtful, ink_hue = masks.reshape(3, *green.shape)
     pen = _strokes(sure, doubtful)
     if not eosin:  # A stroke's rim has texture, from the tissue under it or from the edge itself.
@@ -145,20 +145,24 @@ def _is_one_dye(view: View, box: tuple[slice, slice], inside: np.ndarray) -> boo
 def _runs_one_way(grey: np.ndarray, inside: np.ndarray) -> bool:
     """Whether most of the area marked by `inside` has a texture of parallel lines."""
     # In bands of rows, each cropped to the area: a needle biopsy fills little of its box.
-    reach, streaked = STREAK_WINDOW[0], 0
+    reach, area = STREAK_WINDOW[0], np.count_nonzero(inside)
+    perhaps_streaked = area
     for top in range(0, len(inside), STREAK_BAND_ROWS):
         left, _, width, _ = cv2.boundingRect(inside[top : top + STREAK_BAND_ROWS])
         first = max(0, top - reach)
         rows = slice(first, top + STREAK_BAND_ROWS + reach)
         box = rows, slice(max(0, left - reach), left + width + reach)
-        streaked += int(_coherent(grey[box], inside[box])[top - first :][:STREAK_BAND_ROWS].sum())
-    return bool(streaked > 0.6 * np.count_nonzero(inside))
+        plain = inside[box].view(bool) & ~_coherent(grey[box], inside[box])
+        perhaps_streaked -= np.count_nonzero(plain[top - first :][:STREAK_BAND_ROWS])
+        if perhaps_streaked <= 0.6 * area:
+            return False
+    return True
 
 
 def _coherent(grey: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    """Which pixels of the area lie among parallel lines."""
+    """Which pixels lie among the area's parallel lines."""
     slopes = (cv2.Scharr(grey, cv2.CV_32F, *order) * inside for order in ((1, 0), (0, 1)))
     # A stain that only grows stronger towards one side makes no lines.
     dx, dy = ((slope - cv2.blur(slope, STREAK_WINDOW)) * inside for slope in slopes)
     xx, yy, xy = (cv2.blur(product, STREAK_WINDOW) for product in (dx * dx, dy * dy, dx * dy))
-    return (cv2.magnitude(xx - yy, 2 * xy) > MIN_COHERENCE * (xx + yy)) & inside.view(bool)
+    return cv2.magnitude(xx - yy, 2 * xy) > MIN_COHERENCE * (xx + yy)

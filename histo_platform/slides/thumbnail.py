@@ -5,6 +5,7 @@ import numpy as np
 import simplejpeg
 
 from histo_platform.slides.grid import TileGrid
+from histo_platform.slides.levels import average_down
 
 KEPT, DROPPED = (0, 90, 60), (255, 140, 0)
 MIN_OUTLINED_PX = 8
@@ -22,7 +23,8 @@ def draw_overlay(
     side_px, quality = (1024, 85) if is_microarray else (512, 50)
     zoom = min(1, side_px / max(height, width))
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
-    picture = cv2.resize(grid.overview, size, interpolation=cv2.INTER_AREA)
+    halved = average_down(grid.overview, 2 ** int(-np.log2(zoom)))
+    picture = cv2.resize(halved, size, interpolation=cv2.INTER_LINEAR)
     scale = zoom / grid.overview_downsample
     corners = np.column_stack([grid.x, grid.y])
     dropped = np.concatenate([corners[rejected], grid.dropped_at])
@@ -35,7 +37,7 @@ def draw_overlay(
         elif len(tiles):
             _outline_areas(picture, outlines[:, 0], int(np.ceil(grid.size * scale)) + 1, colour)
     # Colours at half the resolution, as is usual in JPEG, would turn the thin lines grey.
-    return simplejpeg.encode_jpeg(picture, quality, colorsubsampling="444")
+    return simplejpeg.encode_jpeg(picture, quality, colorsubsampling="444", fastdct=True)
 
 
 def _outline_areas(

@@ -15,7 +15,7 @@ from histo_platform.errors import StorageError
 from histo_platform.slides.zarr_stores import store_files
 
 UNFINISHED = ".unfinished-"
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 1 << 18  # Small enough to be hashed from the processor's cache.
 _LAST_BYTES = {"parquet": b"PAR1", "json": b"}", "jpg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
 
 

@@ -3,6 +3,7 @@
 Needs only PyArrow, so that a bare GPU worker can write them.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 
 from histo_platform.embedding.job import EmbeddedSlide, KnownTiles
 from histo_platform.store.code_version import code_version
-from histo_platform.store.files import cached_folder, read_json, write_json
+from histo_platform.store.files import cached_folder, read_json
 from histo_platform.store.paths import (
     CORES,
     EMBEDDINGS,
@@ -73,8 +74,8 @@ def write_result(
         (unfinished / THUMBNAIL).write_bytes(slide.thumbnail)
         if slide.cores is not None:
             cores = {name: values.tolist() for name, values in asdict(slide.cores).items()}
-            write_json(unfinished / CORES, cores)
-        write_json(unfinished / RESULT, asdict(result))
+            (unfinished / CORES).write_text(json.dumps(cores))
+        (unfinished / RESULT).write_text(json.dumps(vars(result)))
     return read_result(folder) or result
 
 

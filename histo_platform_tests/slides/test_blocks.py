@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import simplejpeg
+import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openslide import OpenSlide
@@ -14,6 +15,7 @@ from histo_platform.slides.blocks import TileBlock, tile_blocks
 from histo_platform.slides.grid import plan_tiles
 from histo_platform.slides.levels import ImageLevel
 from histo_platform.slides.opening import open_slide
+from histo_platform.slides.overview import read_overview
 from histo_platform.slides.slide import Scan, Slide
 from histo_platform_tests.slide_files import tissue_pixels, write_slide
 from histo_platform_tests.slides.reading import difference, read_tiles
@@ -95,3 +97,30 @@ def test_a_square_over_the_edge_is_white_there(path):
             inside = slide.read(0, 0, 1400, 1400)
             padded = np.pad(inside, [(400, 400), (400, 4000), (0, 0)], constant_values=255)
             assert np.array_equal(tile, padded[400 + y :, 400 + x :][:size, :size])
+
+
+@pytest.mark.parametrize("is_corrupt", [False, True])
+def test_glass_that_is_stored_as_the_same_bytes_is_decoded_once(tmp_path, monkeypatch, is_corrupt):
+    pixels = np.full((1024, 1024, 3), 240, np.uint8)
+    pixels[256:512, 512:768] = np.random.default_rng(0).integers(0, 255, (256, 256, 3))
+    tiles = [pixels[y : y + 256, x : x + 256].copy() for y, x in 256 * np.argwhere(np.ones((4, 4)))]
+    streams = [simplejpeg.encode_jpeg(tile, colorsubsampling="444") for tile in tiles]
+    expected = [simplejpeg.decode_jpeg(s, min_height=64, min_width=64) for s in streams]
+    if is_corrupt:
+        streams = [stream if n == 6 else b"no JPEG" for n, stream in enumerate(streams)]
+        expected = [tile if n == 6 else np.full_like(tile, 255) for n, tile in enumerate(expected)]
+    layout = {"tile": (256, 256), "compression": "jpeg", "subsampling": (1, 1)}
+    tifffile.imwrite(tmp_path / "s.tiff", iter(streams), shape=pixels.shape, dtype="u1", **layout)
+    rows, decode = [], simplejpeg.decode_jpeg
+
+    def counting(stream, **options):
+        rows.append(options["min_height"])
+        return decode(stream, **options)
+
+    with open_slide(tmp_path / "s.tiff", 0.5) as slide:
+        monkeypatch.setattr(simplejpeg, "decode_jpeg", counting)
+        overview = read_overview(slide, 4)
+    assert np.array_equal(
+        overview.pixels, np.vstack([np.hstack(expected[n : n + 4]) for n in range(0, 16, 4)])
+    )
+    assert len(overview.corrupt) == 15 * is_corrupt and sum(rows) == 64 * (2 - is_corrupt)

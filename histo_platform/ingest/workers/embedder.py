@@ -132,7 +132,7 @@ class Embedder:
         key, chunks = task.job.key, itertools.count(1)
 
         def still_hashing() -> None:
-            if next(chunks) % 16 == 0:
+            if next(chunks) % 512 == 0:
                 self._say(Progress(key))
 
         members = (task.folder / member for member in task.found.members)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import BinaryIO
 
 import numpy as np
@@ -171,7 +171,22 @@ class StoredLevel(Level):
         if not len(places):
             return []
         keys = keys[places]
-        stored, runs, corrupt = self._fetch(keys), self._runs(keys), []
+        stored = self._fetch(keys)
+        # A coarse level is read whole, and many scanners store all bare glass as the same bytes.
+        glass = min(stored, key=lambda pieces: len(pieces[0])) if self.downsample[0] > 2 else None
+        is_copy = np.array([pieces == glass for pieces in stored] if glass else False, ndmin=1)
+        if is_copy.sum() < 2:
+            return self._decode_fetched(keys, places, stored, out)
+        is_copy[first := is_copy.argmax()] = False
+        distinct = list(compress(stored, ~is_copy))
+        corrupt = self._decode_fetched(keys[~is_copy], places[~is_copy], distinct, out)
+        out[places[is_copy]] = out[places[first]]
+        return corrupt + places[is_copy].tolist() * int(places[first] in corrupt)
+
+    def _decode_fetched(
+        self, keys: np.ndarray, places: np.ndarray, stored: Column, out: np.ndarray
+    ) -> list[int]:
+        runs, corrupt = self._runs(keys), []
         listed_keys, listed_places = keys.tolist(), places.tolist()
         while runs:
             start, stop = runs.pop()
