@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 @format_option
 def doctor(study: Study, style: str) -> None:
     """Check the devices, weights, disk and folders, and time the encoder."""
+    from histo_platform.encoders.quick_import import import_timm
+
+    import_timm()
     from histo_platform.upkeep.diagnosis import diagnose
 
     findings = diagnose(study)

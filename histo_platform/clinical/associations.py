@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
+import polars as pl
 
 MIN_PATIENTS = 10
 MAX_CATEGORIES = 20
@@ -61,11 +61,19 @@ def associate(
     return Associations(np.linalg.norm(basis @ x.T, axis=0), p_values, richest, is_signed=False)
 
 
+def q_values(p_values: np.ndarray) -> np.ndarray:
+    """Compute Benjamini and Hochberg's false discovery rates. SciPy's takes 0.5 s to import."""
+    largest_first = np.argsort(p_values)[::-1]
+    rates = p_values[largest_first] * len(p_values) / np.arange(len(p_values), 0, -1)
+    return np.minimum.accumulate(rates)[np.argsort(largest_first)]
+
+
 def _centred(rows: np.ndarray, edges: np.ndarray, rank: bool) -> np.ndarray:
     """Centre (m, n) within each site, after replacing the values with their ranks from 0 to 1."""
     sites = np.split(rows, edges, axis=1)
     if rank:
-        sites = [rankdata(site, axis=1) / (site.shape[1] + 1) for site in sites]
+        ranked = (pl.from_numpy(site, orient="col").select(pl.all().rank()) for site in sites)
+        sites = [ranks.to_numpy().T / (ranks.height + 1) for ranks in ranked]
     return np.concatenate([site - site.mean(axis=1, keepdims=True) for site in sites], axis=1)
 
 

@@ -10,12 +10,17 @@ def unit_length(embeddings: np.ndarray) -> np.ndarray:
     return embeddings / _lengths(embeddings)[:, None]
 
 
-def fit_centroids(sample: np.ndarray, k: int) -> np.ndarray:
-    """Fit float32 centroids (k, dim) to unit-length rows (n, dim), largest cluster first."""
+def fit_centroids(sample: np.ndarray, k: int, quick: bool = False) -> np.ndarray:
+    """Fit float32 centroids (k, dim) to unit-length rows (n, dim), largest cluster first.
+
+    `quick` tries one start instead of three, and chooses it from a third as many rows.
+    """
     from sklearn.cluster import MiniBatchKMeans
     from threadpoolctl import threadpool_limits
 
-    kmeans = MiniBatchKMeans(k, batch_size=max(4096, 4 * k), n_init=3, random_state=SEED)
+    batch_size = max(4096, 4 * k)
+    starts = {"n_init": 1, "init_size": batch_size} if quick else {"n_init": 3}
+    kmeans = MiniBatchKMeans(k, batch_size=batch_size, random_state=SEED, **starts)
     # With one thread, the sums and so the centroids do not depend on the machine's core count.
     with threadpool_limits(1):
         kmeans.fit(sample)

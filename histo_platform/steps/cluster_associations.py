@@ -45,19 +45,26 @@ def cluster_associations(context: Context) -> Output:
     """Each cluster and label against each clinical variable, within sites, with false discovery
     rates.
     """
-    variables = context.require("patients").table("patient_variables")
-    pooled = context.require("cluster_fractions")
+    patients, pooled = context.require("patients"), context.require("cluster_fractions")
+    variables = patients.table("patient_variables")
     if context.cohort.awaited or variables.is_empty():
         raise Skipped
     sites, outcomes = slides_of(context).site_of, list(context.settings.outcomes.values())
-    rows: list[dict[str, Any]] = [
-        row | {"features": f"{noun}s"}
-        for noun in ("cluster", "label")
-        if f"{noun}_fractions" in pooled.table_names
-        for row in association_rows(
-            pooled.table(f"{noun}_fractions").rename({noun: "cluster"}), variables, sites, outcomes
-        )
-    ]
+
+    def tested(noun: str) -> list[dict[str, Any]]:
+        def compute() -> Output:
+            fractions = pooled.table(f"{noun}_fractions").rename({noun: "cluster"})
+            rows = association_rows(fractions, variables, sites, outcomes)
+            return Output(context.frames(cluster_associations=rows))
+
+        # A new label leaves the clusters' tests as they were.
+        hashes = pooled.table_hash(f"{noun}_fractions"), patients.table_hash("patient_variables")
+        inputs = ["associations", hashes, sites, [each.model_dump() for each in outcomes]]
+        found = context.cached(inputs, compute).rows(CLUSTER_ASSOCIATIONS.name)
+        return [row | {"features": f"{noun}s"} for row in found]
+
+    nouns = [noun for noun in ("cluster", "label") if f"{noun}_fractions" in pooled.table_names]
+    rows = [row for noun in nouns for row in tested(noun)]
     untested = sorted(set(variables["variable"]) - {row["variable"] for row in rows})
     note = (
         f"Clusters were not tested against {some_of(untested)}: too few patients, too many "
@@ -78,9 +85,8 @@ def association_rows(
 ) -> list[dict[str, Any]]:
     """Test `fractions` (patient_id, cluster, fraction) against the rows of `patient_variables`."""
     import numpy as np
-    from scipy.stats import false_discovery_control
 
-    from histo_platform.clinical.associations import associate, permutations_for
+    from histo_platform.clinical.associations import associate, permutations_for, q_values
 
     fractions = fractions.filter(pl.col("fraction").fill_nan(0).sum().over("patient_id") > 0)
     names = fractions["cluster"].unique(maintain_order=True).to_list()
@@ -108,5 +114,5 @@ def association_rows(
             for cluster, effect, p_value, level in results
             if np.isfinite(p_value)
         ]
-    q_values = false_discovery_control([row["p_value"] for row in rows]) if rows else []
-    return [row | {"q_value": float(q)} for row, q in zip(rows, np.ravel(q_values), strict=True)]
+    rates = q_values(np.array([row["p_value"] for row in rows]))
+    return [row | {"q_value": float(q)} for row, q in zip(rows, rates, strict=True)]

@@ -218,9 +218,8 @@ def _curve_centroids(study: Study, model_id: str, results: list[SlideResult]) ->
         points = draw_sample(study, chosen, max(CURVE_CLUSTERS), slide_corrections(study, model_id))
         points = points[np.random.default_rng(0).permutation(len(points))[:_FIT_TILES]]
         sizes = [k for k in CURVE_CLUSTERS if k * _LEAST_TILES_PER_CLUSTER <= len(points)]
-        return Output(
-            files={str(k): fit_centroids(points, k).astype("<f4").tobytes() for k in sizes}
-        )
+        fits = {str(k): fit_centroids(points, k, quick=True) for k in sizes}
+        return Output(files={k: fit.astype("<f4").tobytes() for k, fit in fits.items()})
 
     inputs = [
         "curve centroids",

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -103,12 +104,9 @@ def write_split_centroids(study: Study, centroids: np.ndarray) -> str:
 
 def read_split_centroids(study: Study, name: str) -> np.ndarray:
     """float32 (parts, dim), checked against the hash in the file's name."""
-    import numpy as np
-
     path = _folder(study) / f"split-{name}.npy"
     with suppress(FileNotFoundError, EOFError, ValueError):
-        if digest((centroids := np.load(path)).tolist()) == name:
-            return centroids
+        return _checked_centroids(path.read_bytes(), name)
     split = [edit for edit in read_edits(study) if edit.centroids_id == name][-1]
     raise DamagedFileError(
         path,
@@ -144,3 +142,12 @@ def _read_log(study: Study) -> tuple[bytes, bytes]:
 
 def _folder(study: Study) -> Path:
     return study.storage / "labels"
+
+
+@lru_cache(maxsize=4096)
+def _checked_centroids(stored: bytes, name: str) -> np.ndarray:
+    import numpy as np
+
+    if digest((centroids := np.load(io.BytesIO(stored))).tolist()) != name:
+        raise ValueError("they are not the centroids of that name")
+    return centroids

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from PIL import Image
 
 from histo_platform.errors import SlideError, storage_error
 from histo_platform.review.browsing.collection import EmbeddedFile
@@ -16,6 +17,7 @@ from histo_platform.review.browsing.tile_map import Point
 
 _TILES_A_ROW = 8
 _SLIDE_SIDE_PX = 2000
+_DPI = 170
 _NO_GROUP = "#cfd4da"
 
 
@@ -43,10 +45,12 @@ def save_slide(slide: EmbeddedFile, overlay: Overlay, path: Path) -> None:
     """Save a slide with its overlay and legend as an image."""
     area = slide.extent
     downsample = max(1, max(area) / _SLIDE_SIDE_PX)
-    figure = Figure((12, 12))
-    axes = figure.add_subplot()
-    axes.imshow(area_pixels(slide, area, downsample))
-    axes.imshow(overlay.draw(area, downsample))
+    picture = Image.fromarray(area_pixels(slide, area, downsample))
+    picture.paste(drawn := Image.fromarray(overlay.draw(area, downsample)), mask=drawn)
+    # Drawn at its own size: Matplotlib takes seconds to resample it.
+    figure = Figure((picture.width / _DPI, picture.height / _DPI), _DPI)
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.imshow(picture, interpolation="none")
     _add_legend(axes, overlay.colours)
     _save(figure, path)
 
@@ -81,4 +85,6 @@ def _add_legend(axes: Axes, colours: dict[str, str]) -> None:
 def _save(figure: Figure, path: Path) -> None:
     with storage_error(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=170, bbox_inches="tight")
+        # Tissue hardly compresses, however long it is tried.
+        quick = {"pil_kwargs": {"compress_level": 1}} if path.suffix.lower() == ".png" else {}
+        figure.savefig(path, dpi=_DPI, bbox_inches="tight", **quick)

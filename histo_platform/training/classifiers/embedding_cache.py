@@ -6,16 +6,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 
-from histo_platform.encoders.encoder import Encoder
 from histo_platform.machine import cache_folder
 from histo_platform.training.classifiers.labelled_set import IMAGE
 from histo_platform.training.classifiers.vectors import VectorFile
 from histo_platform.training.classifiers.windows import Windows
 from histo_platform.training.prefetch import embed_prefetched
+
+if TYPE_CHECKING:
+    from histo_platform.encoders.encoder import Encoder
 
 SHARD_WINDOWS = 4096
 READ_AT_ONCE = 64
@@ -23,7 +26,7 @@ READ_AT_ONCE = 64
 
 def embed_windows(
     windows: Windows,
-    encoder: Encoder,
+    encoder: "Encoder",
     side_px: int,
     out: VectorFile,
     on_progress: Callable[[int, int], None],

@@ -1,6 +1,7 @@
 """Nearest neighbours by cosine, a block at a time, so that neither side need fit in memory."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ KEPT_BYTES = 256 * 2**20
 """Of the reference, ready for use. For a biopsy, readying it costs as much as the search."""
 FEW_PAIRS = 2**24
 """Up to so many pairs of a query and a reference, the search is over before torch has loaded."""
+
+_device = cache(choose_device)  # It asks the driver, and each slide is a search of its own.
 
 
 def neighbour_shares(
@@ -51,7 +54,7 @@ def neighbour_shares(
     import torch
     from torch.nn import functional
 
-    device = choose_device(device)
+    device = _device(device)
     classes = torch.as_tensor(labels, dtype=torch.int64, device=device)
 
     def on_device(vectors: Vectors, rows: np.ndarray) -> torch.Tensor:
