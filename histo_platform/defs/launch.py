@@ -1,6 +1,7 @@
 """Running the jobs in this process, on the study's own instance, so that they show in the UI."""
 
 import uuid
+import warnings
 from pathlib import Path
 
 import dagster as dg
@@ -66,7 +67,9 @@ class Launcher:
         lock, tags = run_lock(self._study, run_id), {**request.tags, **self._location.tags}
         succeeded = False
         try:
-            with lock:
+            with lock, warnings.catch_warnings():
+                # Dagster cannot tidy its own event loop while a notebook's is running.
+                warnings.filterwarnings("ignore", "coroutine 'BaseEventLoop.shutdown_asyncgens'")
                 succeeded = job.execute_in_process(
                     {**request.run_config, **_QUIET}, self.instance, run_id=run_id, tags=tags
                 ).success

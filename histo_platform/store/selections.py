@@ -74,6 +74,13 @@ def write_selection(study: Study, selection: Selection) -> None:
     _read_selection.cache_clear()
 
 
+def unused_masks(study: Study) -> list[Path]:
+    """List the masks that no analysis's selection names."""
+    selections = map(read_cached_json, study.storage.glob("selections/*.json"))
+    used = {mask_id for selection in selections for _, mask_id in (selection or {}).values()}
+    return [file for file in study.storage.glob("selections/masks/*") if file.name not in used]
+
+
 @lru_cache(16)
 def _read_selection(file: Path, mtime_ns: int) -> Selection:
     return {name: tuple(pair) for name, pair in (read_cached_json(file) or {}).items()}

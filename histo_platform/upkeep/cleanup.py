@@ -14,6 +14,7 @@ from histo_platform.store.garbage import paths_in_use, prune_snapshots, remove, 
 from histo_platform.store.label_log import read_edits
 from histo_platform.store.records import every_record
 from histo_platform.store.search_index import unused_parts
+from histo_platform.store.selections import unused_masks
 from histo_platform.store.snapshots import snapshots
 from histo_platform.store.study import Study
 
@@ -64,6 +65,7 @@ def collect_garbage(study: Study, dry_run: bool = False) -> list[Freed]:
         "tiles and embeddings": unused(study, f"{paths.RESULTS}/result=*", used),
         "cluster assignments": unused(study, f"{paths.ASSIGNMENTS}/*/result=*", used),
         "tile predictions": unused(study, f"{paths.PREDICTIONS}/*/result=*", used),
+        "tile selections": unused_masks(study),
         "search index": unused_parts(study, used),
         "unfinished writes": [
             path

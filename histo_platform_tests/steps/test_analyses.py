@@ -116,6 +116,12 @@ def test_only_tiles_by_annotation(done, tmp_path):
     assert rows(done, "show", "gallery", "0", "--analysis", "tumour")
     assert rows(done, "export", "qupath", "--out", tmp_path / "out", "--analysis", "tumour")
 
+    add(done, "tumour", only_tiles={"annotations": ["Fat"]}, clusters={"k": 2})
+    done.update()
+    freed = {row["kind"]: row["items"] for row in rows(done, "gc")}
+    assert freed["tile selections"] == 1 and not done.plan().needs_publishing()
+    assert rows(done, "show", "slide", "p002", "--analysis", "tumour")
+
     add(done, "tumour", only_tiles={"annotations": ["Tumor"]})
     assert (
         "names 'Tumor', which no tile has. The annotations are: Fat, Tumour"

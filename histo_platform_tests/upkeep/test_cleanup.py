@@ -24,6 +24,7 @@ def test_gc_frees_what_is_superseded_and_no_table_changes(done):
         "cluster assignments": 6,
         "tile predictions": 0,
         "cohort tables": 5,  # Slides, clusters, their tiles, fractions and provenance.
+        "tile selections": 0,
         "search index": 0,
         "unfinished writes": 1,
     }
