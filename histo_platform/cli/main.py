@@ -78,4 +78,4 @@ def main() -> None:
     # them for cycles takes a tenth of a short run.
     gc.set_threshold(100_000)
     # Python would search them all once more as it exits. Triton reports a leak if it does not.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())

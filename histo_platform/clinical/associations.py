@@ -72,7 +72,7 @@ def _centred(rows: np.ndarray, edges: np.ndarray, rank: bool) -> np.ndarray:
     """Centre (m, n) within each site, after replacing the values with their ranks from 0 to 1."""
     sites = np.split(rows, edges, axis=1)
     if rank:
-        ranked = (pl.from_numpy(site, orient="col").select(pl.all().rank()) for site in sites)
+        ranked = (pl.DataFrame(list(site), orient="col").select(pl.all().rank()) for site in sites)
         sites = [ranks.to_numpy().T / (ranks.height + 1) for ranks in ranked]
     return np.concatenate([site - site.mean(axis=1, keepdims=True) for site in sites], axis=1)
 

@@ -11,16 +11,17 @@ from histo_platform.store.study import Study
 
 
 class Agreement:
-    """The slides' states that Dagster showed when `histo run` last ended.
+    """The slides' states that Dagster showed when it was last found to be right.
 
     It holds while Dagster's log has no event but those of the runs that are noted here.
     """
 
     def __init__(self, instance: dg.DagsterInstance, study: Study) -> None:
-        self._log = instance.event_log_storage
+        self._instance = instance
         self._file = study.storage / "dagster" / "agreement.json"
         last_event, agreed = read_cached_json(self._file) or (None, None)
-        self._agreed = agreed if last_event == self._log.get_maximum_record_id() else None
+        self._last_event = self._newest_event()
+        self._agreed = agreed if last_event == self._last_event else None
         self._recorded: set[tuple[object, ...]] = set()
         self._compared: set[tuple[object, ...]] = set()
 
@@ -44,10 +45,16 @@ class Agreement:
         """Forget it, after changes that were not noted. A run that fails makes some."""
         self._agreed = None
 
-    def store(self) -> None:
-        """Keep it for the next `histo run`."""
-        agreed = None if self._recorded else self._agreed
-        write_json(self._file, [self._log.get_maximum_record_id(), agreed])
+    def store(self, is_writer: bool = True) -> None:
+        """Keep it for the next run or tick. Only the study's writer knows of the newer events."""
+        last_event = self._newest_event() if is_writer else self._last_event
+        stored = [last_event, None if self._recorded else self._agreed]
+        if self._file.parent.exists() and stored != read_cached_json(self._file):
+            write_json(self._file, stored)
+
+    def _newest_event(self) -> str:
+        number = self._instance.event_log_storage.get_maximum_record_id()
+        return digest(self._instance.root_directory, number)
 
 
 def _facts(state: State) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import dagster as dg
 
+from histo_platform.defs.agreement import Agreement
 from histo_platform.defs.backfills import pass_backfills
 from histo_platform.defs.jobs import ANALYSE, EMBED, SCORE, slide_requests
 from histo_platform.defs.location import Location
@@ -175,7 +176,12 @@ def _sensor(
 def _record(tick: _Tick, states: list[State]) -> int:
     """Correct Dagster's record, unless a run is writing. The lock is taken only if need be."""
     instance, location, study = tick.context.instance, tick.location, tick.main.study
-    if not find_differences(instance, location, states):
+    agreement = Agreement(instance, study) if location.is_standalone else None
+    if not find_differences(
+        instance, location, agreement.doubtful(states) if agreement else states
+    ):
+        if agreement:
+            agreement.store(is_writer=False)
         return 0
 
     def give_up() -> None:

@@ -156,10 +156,10 @@ def _plan_slides(
     except SheetError as error:
         sheet, sheet_error = SlideSheet(), str(error)
     recipes = cache(lambda mpp: recipes_for(study, space, cohort, mpp))
-    of_imports = import_recipe(space)
+    of_imports, unstated = import_recipe(space), Stated()
     slides = []
     for file, found in sorted(files.items()):
-        stated = sheet.by_file.get(file, Stated())
+        stated = sheet.by_file.get(file, unstated)
         record = records.get(file)
         fitting, unfit = recipes(stated.mpp), found and found.unsupported
         if record and record.imported:
@@ -179,7 +179,9 @@ def _plan_slides(
             refusal = refusal or (None if fits else OUT_OF_SIGHT)
         slides.append(
             PlannedSlide(
-                slide_id=slide_id(cohort, file),
+                slide_id=record.slide_id
+                if record and not record.imported
+                else slide_id(cohort, file),
                 cohort=cohort,
                 file=file,
                 found=found,

@@ -17,7 +17,7 @@ from histo_platform.wording import some_of
 Status = Literal["ok", "empty", "failed", "duplicate"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry:
     slide: PlannedSlide
     patient_id: str | None

@@ -24,7 +24,7 @@ from histo_platform.slides.formats import Listing, SlideFile, list_folder
 from histo_platform.store.classifiers import classifiers_stamp
 from histo_platform.store.cluster_models import ModelState, read_state
 from histo_platform.store.code_version import code_version
-from histo_platform.store.damage import find_damage
+from histo_platform.store.damage import Findings, finding_damage
 from histo_platform.store.files import digest
 from histo_platform.store.label_log import Edit, read_edits
 from histo_platform.store.model_file import received_model_hash
@@ -168,6 +168,11 @@ def stale_cohort_names(plans: Mapping[str, Plan], retry: bool = False) -> list[s
 
 def make_plan(study: Study, confirmed_removals: tuple[str, ...] = (), verify: bool = False) -> Plan:
     """Compare a study's files with what is stored. `verify` also looks for damaged results."""
+    with finding_damage(study, verify) as find_damage:
+        return _make_plan(study, confirmed_removals, find_damage)
+
+
+def _make_plan(study: Study, confirmed_removals: tuple[str, ...], find_damage: Findings) -> Plan:
     space = embedding_space(study)
     records: dict[str, dict[str, SlideRecord]] = defaultdict(dict)
     stored = list(read_records(study).values())
@@ -185,7 +190,7 @@ def make_plan(study: Study, confirmed_removals: tuple[str, ...] = (), verify: bo
     for name in names:
         records[name] = pair_imports(records[name], found[name], space)
     stamps, shown = stamps_of(found.values()), (published_summary(study) or {}).get("cohorts", {})
-    damaged, cohorts = find_damage(study, stored, verify), []
+    damaged, cohorts = find_damage(stored), []
     for name in names:
         present, size = {file.file for file in found[name]}, shown.get(name, {}).get("out_of")
         vanished = find_vanished(records[name], present, stamps, size, name in confirmed_removals)

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
 from typing import Any
 
 from histo_platform.ingest.recipe import Recipe
@@ -15,7 +14,7 @@ from histo_platform.store.records import SlideRecord, SlideResult
 MAX_ATTEMPTS = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class PlannedSlide:
     slide_id: str
     cohort: str
@@ -33,6 +32,12 @@ class PlannedSlide:
     is_damaged: bool = False
     """Whether its stored tiles or embeddings were deleted or cut short."""
 
+    def __post_init__(self) -> None:
+        self.file_is_unchanged = self._is_unchanged()
+        self.stored_recipe = self._find_recipe()
+        self.current = self._current_record()
+        self.result = self.current.result if self.current and not self.refusal else None
+
     @property
     def name(self) -> str:
         """No other slide of the study has it."""
@@ -42,15 +47,13 @@ class PlannedSlide:
     def stem(self) -> str:
         return self.found.stem if self.found else self.record.stem if self.record else self.file
 
-    @cached_property
-    def file_is_unchanged(self) -> bool:
+    def _is_unchanged(self) -> bool:
         if not self.record:
             return False
         return self.record.imported or not self.found or self.found.stamp == self.record.stamp
 
-    @cached_property
-    def current(self) -> SlideRecord | None:
-        """The record, if it is about this file under these settings.
+    def _current_record(self) -> SlideRecord | None:
+        """Return the record, if it is about this file under these settings.
 
         Copying a study changes the times of its files. So a file that has kept its size keeps
         its results too, until a run has compared its bytes.
@@ -64,9 +67,8 @@ class PlannedSlide:
         fitting = self.recipes if self.record.result else self.recipes[-1:]
         return self.record if self.record.recipe_id in [r.id for r in fitting] else None
 
-    @cached_property
-    def stored_recipe(self) -> Recipe | None:
-        """The recipe of its record, if the settings still give that, with any release's reader."""
+    def _find_recipe(self) -> Recipe | None:
+        """Find its record's recipe, if the settings still give that, with any release's reader."""
         stored = self.record and self.record.recipe_id
         for recipe in self.recipes:
             for each in (recipe, *recipe.earlier):
@@ -99,10 +101,6 @@ class PlannedSlide:
         if warning and self.is_from_earlier_reader:
             return f"{warning} An earlier release read it; `histo run --reread` may keep more."
         return warning or None
-
-    @cached_property
-    def result(self) -> SlideResult | None:
-        return self.current.result if self.current and not self.refusal else None
 
     @property
     def content_hash(self) -> str | None:
@@ -160,7 +158,6 @@ class PlannedSlide:
         return [self.file, result, self.failure, self.stated_patient, self.stated_site]
 
 
-@lru_cache(maxsize=2**17)
 def slide_id(cohort: str, file: str) -> str:
     """Name a slide after its cohort and path. The name is also its Dagster partition."""
     return f"{_plain(f'{cohort}/{file}')}-{digest(cohort, file)[:8]}"

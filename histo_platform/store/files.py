@@ -1,5 +1,6 @@
 """Naming files after their inputs, and making them appear whole or not at all."""
 
+import io
 import json
 import os
 import shutil
@@ -41,8 +42,8 @@ def hash_files(paths: Iterable[Path], on_chunk: Callable[[], None] = lambda: Non
 def read_json(path: Path | str) -> Any:
     """Read a file that cannot be computed again. Returns None when there is no such file."""
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (read by the ten thousand)
-            return json.load(file)
+        with io.FileIO(path) as file:  # The quickest way, since they are read by the ten thousand.
+            return json.loads(file.read().decode())
     except FileNotFoundError:
         return None
     except ValueError:

@@ -10,7 +10,7 @@ from histo_platform.store.files import read_cached_json, write_json
 from histo_platform.store.study import Study
 
 
-@dataclass(frozen=True)
+@dataclass  # Never changed. Frozen ones take four times as long to make, by the ten thousand.
 class SlideResult:
     """What was found in one slide's content under one recipe."""
 
@@ -48,7 +48,7 @@ class SlideResult:
         return self.tile_weights.get(str(core), 1.0)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SlideRecord:
     """The last attempt at a slide: a result, or the reason why there is none."""
 

@@ -1,9 +1,11 @@
 """A stored file that is deleted or cut short is computed again, or else named."""
 
 import shutil
+import sys
 
 import pytest
 
+from histo_platform.ingest.plan import make_plan
 from histo_platform_tests.studies import SmallStudy
 
 TABLES = ("slides", "tiles", "embeddings", "tile_clusters", "cluster_fractions", "tile_predictions")
@@ -93,3 +95,16 @@ def test_a_damaged_file_that_holds_a_users_choice_is_named(done):
     (file := done.root / ".histo/applied-classifiers.json").write_text("[{")
     refused = done.cli("run")
     assert refused.exit_code == 1 and f"{file} is damaged" in refused.output
+
+
+@pytest.mark.parametrize("program", [sys.executable, "false"])
+def test_a_large_study_is_checked_in_another_process_or_here_if_that_fails(
+    done, monkeypatch, program
+):
+    monkeypatch.setattr("histo_platform.store.checking.LEAST_FOR_A_PROCESS", 1)
+    monkeypatch.setattr(sys, "executable", program)
+    assert not make_plan(done.open(), verify=True).damaged
+    file = min(done.root.glob(".histo/assignments/*/*/tile_clusters.parquet"))
+    file.write_bytes(file.read_bytes()[:-1])
+    (place,) = make_plan(done.open(), verify=True).damaged
+    assert done.root / ".histo" / place == file.parent

@@ -1,6 +1,7 @@
 """Save galleries, slide overlays and the map as image files."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -86,5 +87,5 @@ def _save(figure: Figure, path: Path) -> None:
     with storage_error(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Tissue hardly compresses, however long it is tried.
-        quick = {"pil_kwargs": {"compress_level": 1}} if path.suffix.lower() == ".png" else {}
+        quick: Any = {"pil_kwargs": {"compress_level": 1}} if path.suffix.lower() == ".png" else {}
         figure.savefig(path, dpi=_DPI, bbox_inches="tight", **quick)
