@@ -86,9 +86,12 @@ def measure_slides(root: Path, n_slides: int) -> dict[str, float]:
         "histo sql (s)": seconds(command(root, "sql", "SELECT count(*) FROM slides"), 3),
         "histo --help (s)": seconds(command(root, "--help"), 3),
     }
-    study.add_slide("new.tiff", 999)
-    measured["one new slide, to its fractions (s)"] = seconds(command(root, "run"))
-    assert study.one("SELECT count(DISTINCT patient_id) FROM cluster_fractions") == n_slides + 1
+    arrivals = []
+    for number in range(3):
+        study.add_slide(f"new{number}.tiff", 999 + number)
+        arrivals.append(seconds(command(root, "run")))
+    measured["one new slide, to its fractions (s)"] = statistics.median(arrivals)
+    assert study.one("SELECT count(DISTINCT patient_id) FROM cluster_fractions") == n_slides + 3
     return measured | query_seconds(root)
 
 

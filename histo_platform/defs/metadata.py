@@ -13,7 +13,7 @@ import dagster as dg
 from histo_platform.store.step_results import Stored
 from histo_platform.store.study import REPORTS_ROUTE, Study
 
-_THUMBNAIL_PX = 320
+_THUMBNAIL_PX = 256  # Half of a stored one, which the JPEG decoder makes at no cost.
 _USUAL_REVIEW_ADDRESS = "http://127.0.0.1:3001"
 
 
@@ -70,7 +70,7 @@ def thumbnail(path: Path) -> dg.MetadataValue:
     from PIL import Image
 
     with Image.open(path) as image:
-        image.thumbnail((_THUMBNAIL_PX, _THUMBNAIL_PX))
+        image.thumbnail((_THUMBNAIL_PX, _THUMBNAIL_PX), reducing_gap=1)
         image.save(small := io.BytesIO(), "jpeg", quality=50, subsampling="4:4:4", optimize=True)
     return picture(small.getvalue(), "jpeg")
 

@@ -13,6 +13,7 @@ SQUARE = np.ones((3, 3), np.uint8)
 WINDOW = (5, 5)
 WHITE = 255
 MAX_CANVAS_LEVEL = 16
+BLACK_BELOW = 60
 BLOCK_PX = 4
 MAX_GREY_PINKNESS = 24
 MAX_EVEN_ROUGHNESS = 40
@@ -64,15 +65,17 @@ def percentile(values: np.ndarray, where: np.ndarray, percent: float) -> float:
 
 def find_black_background(picture: np.ndarray) -> BlackBackground:
     """Tell a fluorescence scan from a bright-field one, which may lie on a black canvas."""
+    canvas = np.zeros(picture.shape[:2], bool)
+    if cv2.extractChannel(picture, 0).min() >= BLACK_BELOW:  # As on most slides.
+        return BlackBackground(canvas, dark_field=False)
     darkest, brightest = extremes(*cv2.split(picture))
-    canvas = np.zeros(brightest.shape, bool)
     # A canvas holds more of the picture's border than a pen stroke would.
     border = np.concatenate([brightest[0], brightest[-1], brightest[:, 0], brightest[:, -1]])
     if np.mean(border <= MAX_CANVAS_LEVEL) > 0.2:
         canvas = cv2.dilate((brightest <= MAX_CANVAS_LEVEL).view(np.uint8), SQUARE).view(bool)
 
     # Pure white is unscanned.
-    black, scanned = np.count_nonzero(brightest < 60), np.count_nonzero(darkest < WHITE)
+    black, scanned = np.count_nonzero(brightest < BLACK_BELOW), np.count_nonzero(darkest < WHITE)
     if black <= 0.3 * scanned:
         return BlackBackground(canvas, dark_field=False)
     # However small a bright-field scan is, light passed through a solid part of it.
