@@ -177,10 +177,12 @@ def measure(case: Case, path: Path, sampler: GilSampler, rounds: int) -> dict[st
     host, bare, reader = [], [], StandInReader("cpu")
     for _ in range(rounds):
         start = time.process_time()
-        with sampler.sampling():
-            slide = run_stream(path, case.copies, reader)
+        slide = run_stream(path, case.copies, reader)
         host.append((time.process_time() - start) / case.copies / len(slide.x) * 1e6)
         bare.append(bare_decoding_seconds(path, slide) / len(slide.x) * 1e6)
+    with sampler.sampling():  # In rounds of their own, since the interruptions cost time too.
+        for _ in range(3):
+            run_stream(path, case.copies, reader)
     gil_us = np.median(host) * sampler.take_share()
     return {
         "tiles_a_slide": len(slide.x),

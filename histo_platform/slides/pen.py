@@ -19,7 +19,7 @@ MIN_SURE_PX = 6
 MIN_SURE_SHARE = 0.15
 MIN_STREAKED_PX = 300
 STREAK_WINDOW = (15, 15)
-STREAK_BAND_ROWS = 64
+STREAK_BAND_ROWS = 128
 MIN_COHERENCE = 0.7
 """Of the structure tensor: 0 for texture without a direction, and 1 for parallel lines."""
 MIN_DYE_CORRELATION = 0.92
