@@ -16,6 +16,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from histo_platform.embedding.job import EmbeddedSlide
+from histo_platform.encoders.devices import has_native_bfloat16
 from histo_platform.encoders.encoder import Encoder
 from histo_platform.encoders.normalization import Normalization
 from histo_platform.machine import cpu_count
@@ -77,8 +78,11 @@ def tiles_per_second(
     network = copy.deepcopy(encoder.network).to(device)
     batch_size = 16 if device.type == "cpu" else 512
 
+    # Emulated bfloat16 is ten times slower than float32, and nobody would run that.
+    autocast = baseline.autocast and (device.type != "cpu" or has_native_bfloat16())
+
     def embed(images: torch.Tensor) -> int:
-        with torch.inference_mode(), torch.autocast(device.type, enabled=baseline.autocast):
+        with torch.inference_mode(), torch.autocast(device.type, enabled=autocast):
             return len(network(images.to(device, non_blocking=True)).float().cpu())
 
     side = slides[0].job.tiles.size
