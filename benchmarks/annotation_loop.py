@@ -95,7 +95,8 @@ def scratch_copy(source: Path, folder: Path, cancer: list[str]) -> Study:
     )
     study = open_study(copy)
     annotations = AnnotationSettings(groups={"cancer": cancer})
-    return replace(study, settings=study.settings.model_copy(update={"annotations": annotations}))
+    settings = study.settings.model_copy(update={"annotations": annotations})
+    return replace(study, main_settings=settings)
 
 
 def main() -> None:

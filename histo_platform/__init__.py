@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from histo_platform.encoders import load_encoder, register_encoder
     from histo_platform.errors import HistoError
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = ["HistoError", "RunResult", "Study", "load_encoder", "open_study", "register_encoder"]
 
 _MODULES = {"HistoError": "errors", "load_encoder": "encoders", "register_encoder": "encoders"}
