@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -78,10 +79,12 @@ def test_a_released_study_opens_whole_even_if_its_first_updates_are_killed(commi
     if archive.returncode:
         pytest.skip(f"this copy lacks the git history that holds {commit}")
     subprocess.run(["tar", "-x"], cwd=tmp_path, input=archive.stdout, check=True)
+    (tmp_path / "histo_platform/other_release.py").write_text("# Even if it is today's code.")
     subprocess.run([sys.executable, "-c", WRITE_STUDY, "study"], cwd=tmp_path, check=True)
 
+    encoder = tomllib.loads((tmp_path / "study/histo.toml").read_text())["encoder"]
     study = SmallStudy(tmp_path / "study")
-    study.set(encoder={"name": "test_vit"})  # As the release's own tests named it.
+    study.set(encoder=encoder)  # As the release's own tests named it.
     queries = [
         f"SELECT {', '.join(columns)} FROM {table} ORDER BY ALL"
         for table in KEPT
