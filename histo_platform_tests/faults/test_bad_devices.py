@@ -7,7 +7,7 @@ FAULTY_DEVICE = """
 import itertools, pathlib, sys
 
 marker = pathlib.Path(__file__).with_name("has failed")
-if sys.orig_argv[-1].endswith("workers.local") and not marker.exists():
+if "histo_platform.ingest.workers.local" in sys.orig_argv and not marker.exists():
     from histo_platform.encoders.engine import Engine
 
     embed, batches = Engine._embed, itertools.count()
