@@ -5,6 +5,7 @@ This is `TileReader`'s work in torch, which runs on a CPU too and is tested agai
 
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +26,8 @@ from histo_platform.slides.resample import blur_weights
 from histo_platform.slides.stains import REINHARD_CONSTANTS, reinhard_maps
 
 SPARE_SHARE_OF_MEMORY = 1 / 16
+BUFFER_STEP_BYTES = 3 * 2**24
+"""A buffer this large shares no page with another. A page can be pinned only once."""
 # OpenCV's weights of red, green and blue in a grey level. Their sums are exact in float32.
 _GREY = np.array([9798, 19235, 3735], np.float32) / 2**15
 
@@ -50,12 +53,15 @@ class _Constants(NamedTuple):
 class TorchTileReader(TileReader):
     """Decodes into buffers that it reuses, and leaves all other work to torch."""
 
-    block_px = 2 * TileReader.block_px  # Torch's calls cost the same for a block of any size.
-
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)
         self._free_buffers: deque[np.ndarray] = deque()
         self._constants = lru_cache(64)(self._make_constants)
+
+    @property
+    def block_px(self) -> int:
+        """Torch's calls cost the same for a block of any size, so a large GPU gets large ones."""
+        return super().block_px * (4 if self.spare_bytes > 2 * 10**9 else 2)
 
     def read(self, block: TileBlock, with_statistics: bool = False) -> TilePixels:
         if block.slide.converts_colours:  # Only the CPU can apply an ICC profile.
@@ -110,12 +116,13 @@ class TorchTileReader(TileReader):
         with suppress(IndexError):
             buffer = self._free_buffers.pop()
         if len(buffer) < size:
-            buffer = self._new_buffer(1 << size.bit_length()).numpy()
+            buffer = self._new_buffer((size // BUFFER_STEP_BYTES + 1) * BUFFER_STEP_BYTES)
         loans.callback(self._free_buffers.append, buffer)
         return buffer[:size].reshape(shape)
 
-    def _new_buffer(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8)
+    def _new_buffer(self, size: int) -> np.ndarray:
+        # NumPy asks for huge pages and torch does not. Decoding into them is 5% faster.
+        return np.empty(size, np.uint8)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device, non_blocking=True)
@@ -142,9 +149,12 @@ class CudaTileReader(TorchTileReader):
     def threads(self) -> int:
         return super().threads * 5 // 4 + 1  # Some are always waiting for the GPU.
 
-    def _new_buffer(self, size: int) -> Tensor:
+    def _new_buffer(self, size: int) -> np.ndarray:
+        buffer, cuda = super()._new_buffer(size), torch.cuda.cudart()
         with _blaming_the_device(), torch.cuda.device(self._device):
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            torch.cuda.check_error(cuda.cudaHostRegister(buffer.ctypes.data, size, 0))
+        weakref.finalize(buffer, cuda.cudaHostUnregister, buffer.ctypes.data).atexit = False
+        return buffer
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

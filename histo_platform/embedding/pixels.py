@@ -33,10 +33,13 @@ class TilePixels:
 class TileReader:
     """Makes tiles on the CPU. A tile's pixels do not depend on the others in its block."""
 
-    block_px = BLOCK_PX
-    """The best size of a block, in pixels of the level that is read."""
     spare_bytes = 0
     """Memory on a device in which tiles may wait, beyond the usual read-ahead."""
+
+    @property
+    def block_px(self) -> int:
+        """The best size of a block, in pixels of the level that is read."""
+        return BLOCK_PX
 
     @property
     def threads(self) -> int:

@@ -12,7 +12,7 @@ from histo_platform.slides.slide import Slide
 
 BLOCK_PX = 7 * 10**6
 """In the level that is read: about 21 MB for each thread, and as much again for its tiles."""
-MAX_BLOCK_TILES = 256
+MAX_BLOCK_TILES = 512
 
 _NEW_ARRAY: Allocate = partial(np.empty, dtype=np.uint8)
 

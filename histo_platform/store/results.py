@@ -95,6 +95,7 @@ def write_tiles(folder: Path, tiles: pa.Table, embeddings: np.ndarray) -> None:
         compression="none",
         use_dictionary=False,
         write_statistics=["tile_id"],
+        write_batch_size=2**20,
     )
 
 

@@ -92,14 +92,33 @@ def test_the_stream_gives_the_same_result_through_torch(folder, reader, monkeypa
         assert cosines(found.embeddings, expected.embeddings).min() > 0.999
 
 
-def test_an_error_on_the_gpu_is_not_blamed_on_the_slide(folder, monkeypatch):
-    for name in ("Stream", "Event"):
+@pytest.fixture
+def mocked_cuda(monkeypatch):
+    for name in ("Stream", "Event", "cudart", "check_error"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     for name in ("stream", "device"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
     properties = SimpleNamespace(total_memory=10**9)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    monkeypatch.setattr(CudaTileReader, "_new_buffer", TorchTileReader._new_buffer)
+    return torch.cuda.cudart()
+
+
+def test_a_buffer_is_pinned_until_its_last_view_is_gone(mocked_cuda):
+    view = CudaTileReader("cpu")._new_buffer(1000)[:10]
+    address = view.ctypes.data
+    mocked_cuda.cudaHostRegister.assert_called_once_with(address, 1000, 0)
+    mocked_cuda.cudaHostUnregister.assert_not_called()
+    del view
+    mocked_cuda.cudaHostUnregister.assert_called_once_with(address)
+
+
+@needs_cuda
+def test_torch_knows_that_a_buffer_is_pinned():
+    buffer = CudaTileReader("cuda:0")._new_buffer(device_pixels.BUFFER_STEP_BYTES)
+    assert torch.from_numpy(buffer).is_pinned()
+
+
+def test_an_error_on_the_gpu_is_not_blamed_on_the_slide(folder, mocked_cuda, monkeypatch):
     encoder = load_encoder(tiny_encoder.NAME, folder / "tiny.pth", device="cpu")
     assert len(embed(folder, encoder, CudaTileReader("cpu")).x) > 50
 
