@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from typing import Any
 
@@ -77,5 +78,7 @@ def main() -> None:
     # Imports and plans make many objects and little garbage. With Python's defaults, searching
     # them for cycles takes a tenth of a short run.
     gc.set_threshold(100_000)
+    # After it is loaded, each copy of OpenBLAS would keep every other core busy for 0.1 s.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     # Python would search them all once more as it exits. Triton reports a leak if it does not.
     atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())

@@ -1,8 +1,11 @@
 """Whether two cohorts differ in a measure, judged from summaries that describe no patient."""
 
+import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
 MIN_PATIENTS = 5
 
@@ -28,11 +31,11 @@ class Drift:
     p_value: float
 
 
-def make_profile(values: np.ndarray) -> Profile:
+def make_profile(values: "np.ndarray") -> Profile:
     """Summarise (patients, dim), for at least two patients."""
     centred = (values - values.mean(axis=0)).astype(float)
     gram = centred @ centred.T / (len(values) - 1)
-    variance = max(float(np.trace(gram)), 1e-12)
+    variance = max(float(gram.trace()), 1e-12)
     freedom = max(1.0, variance**2 / max(float((gram**2).sum()), 1e-24))
     return Profile(len(values), values.mean(axis=0).tolist(), variance, freedom)
 
@@ -42,9 +45,9 @@ def measure_drift(reference: Profile, cohort: Profile) -> Drift:
     from scipy.special import fdtrc
 
     both = (reference, cohort)
-    squared = float(np.square(np.subtract(cohort.mean, reference.mean)).sum())
+    squared = math.dist(cohort.mean, reference.mean) ** 2
     by_chance = sum(each.variance / each.n for each in both)
     patients = by_chance**2 / sum((each.variance / each.n) ** 2 / (each.n - 1) for each in both)
     freedom = max(each.freedom for each in both)
-    size = np.sqrt(max(0, squared - by_chance) / np.mean([each.variance for each in both]))
-    return Drift(float(size), float(fdtrc(freedom, freedom * patients, squared / by_chance)))
+    size = math.sqrt(max(0, squared - by_chance) / (sum(each.variance for each in both) / 2))
+    return Drift(size, float(fdtrc(freedom, freedom * patients, squared / by_chance)))

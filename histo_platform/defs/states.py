@@ -10,7 +10,7 @@ import dagster as dg
 
 from histo_platform.defs.location import Location
 from histo_platform.defs.metadata import review_link, step_metadata, thumbnail
-from histo_platform.ingest.manifest import Entry, make_manifest, with_failures
+from histo_platform.ingest.manifest import Entry, with_failures
 from histo_platform.ingest.plan import Plan
 from histo_platform.ingest.planned_slide import PlannedSlide, cohort_key
 from histo_platform.ingest.quality import quality_warnings, tissue_mm2
@@ -100,7 +100,7 @@ def slide_states(
 
 def _entries(plan: Plan) -> Iterator[tuple[PlannedSlide, Entry | None]]:
     for cohort in plan.cohorts:
-        manifest = make_manifest(plan.study, cohort)
+        manifest = cohort.manifest
         published = (plan.published or {}).get("cohorts", {}).get(cohort.name, {})
         if published.get("inputs") == cohort.inputs:
             manifest = with_failures(manifest, published.get("failed", {}))

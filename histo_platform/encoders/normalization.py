@@ -1,11 +1,12 @@
 """The mean and standard deviation that pixels are scaled with before the model sees them."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 from pydantic import ValidationError
 
 from histo_platform.encoders.hub_models import hub_normalization
@@ -15,6 +16,9 @@ from histo_platform.model_zoo.built_in import IMAGENET_MEAN, IMAGENET_STD
 from histo_platform.model_zoo.entry import HUB_PREFIX
 from histo_platform.model_zoo.registry import default_normalize, find_entry
 from histo_platform.settings.encoder import EncoderSettings, FixedNormalization
+
+if TYPE_CHECKING:  # Every command plans with this module, and few of them need NumPy.
+    import numpy as np
 
 NormalizeSetting = (
     Literal["slide", "model"] | FixedNormalization | Mapping[str, Sequence[float]] | None
@@ -33,6 +37,8 @@ class Normalization:
 
     def affine(self) -> np.ndarray:
         """float32 (2, 3): `uint8 pixel * affine[0] + affine[1]` is the model's input."""
+        import numpy as np
+
         mean, std = np.array(self.mean), np.array(self.std)
         return np.array([1 / (255 * std), -mean / std], dtype=np.float32)
 
@@ -122,6 +128,7 @@ def parse_normalize(
 def tile_statistics(pixels: np.ndarray) -> np.ndarray:
     """Each tile's own mean and standard deviation: uint8 (n, h, w, 3) -> (n, 2, 3), 0 to 1."""
     import cv2
+    import numpy as np
 
     return np.array([cv2.meanStdDev(tile) for tile in pixels]).reshape(-1, 2, 3) / 255
 
@@ -129,4 +136,4 @@ def tile_statistics(pixels: np.ndarray) -> np.ndarray:
 def pool_statistics(statistics: np.ndarray) -> Normalization:
     """HistoEncoder's rule: the average of tile means, and of tile standard deviations."""
     mean, std = statistics.mean(axis=0)
-    return Normalization(tuple(mean.tolist()), tuple(np.maximum(std, LEAST_STD).tolist()))
+    return Normalization(tuple(mean.tolist()), tuple(std.clip(LEAST_STD).tolist()))

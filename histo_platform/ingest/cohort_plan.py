@@ -13,6 +13,7 @@ from histo_platform.clinical.files import clinical_files, unread_table_notes
 from histo_platform.errors import SheetError
 from histo_platform.ingest.forgotten_slides import is_forgotten
 from histo_platform.ingest.imported import import_recipe, import_refusal
+from histo_platform.ingest.manifest import Entry, make_manifest
 from histo_platform.ingest.planned_slide import PlannedSlide, slide_id
 from histo_platform.ingest.recipe import (
     assumed_normalization_notes,
@@ -36,6 +37,7 @@ from histo_platform.wording import counted
 
 @dataclass(frozen=True)
 class CohortPlan:
+    study: Study
     name: str
     slides: list[PlannedSlide]
     vanished: Vanished
@@ -46,6 +48,11 @@ class CohortPlan:
     inputs: dict[str, str] = field(default_factory=dict)
     """A hash of each kind of input to this cohort's tables, under the name that users know."""
     forgotten: Forgotten = field(default_factory=Forgotten)
+
+    @cached_property
+    def manifest(self) -> list[Entry]:
+        """An entry for each slide that is not waiting to be processed, in order of file."""
+        return make_manifest(self.study, self.name, self.slides)
 
     @property
     def removed(self) -> list[str]:
@@ -118,7 +125,7 @@ def plan_cohort(
     )
     clinical_hash = _clinical_hash(study, name)
     cohort = CohortPlan(
-        name, slides, vanished, notes, clinical_hash, annotations, forgotten=forgotten
+        study, name, slides, vanished, notes, clinical_hash, annotations, forgotten=forgotten
     )
     return replace(cohort, inputs=_inputs(study, cohort))
 

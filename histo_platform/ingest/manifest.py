@@ -8,7 +8,6 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 from histo_platform.errors import SheetError
-from histo_platform.ingest.cohort_plan import CohortPlan
 from histo_platform.ingest.planned_slide import PlannedSlide
 from histo_platform.store.records import SlideResult
 from histo_platform.store.study import Study
@@ -40,17 +39,15 @@ class Entry:
         return self.slide.stated_site or (self.slide.result.scanner if self.slide.result else None)
 
 
-def make_manifest(study: Study, cohort: CohortPlan) -> list[Entry]:
-    """An entry for each slide that is not waiting to be processed, in order of file."""
-    slides = [slide for slide in cohort.slides if slide.result or slide.failure]
-    is_tma = study.settings.cohort(cohort.name).tma is not None
-    patients = {} if is_tma else patients_of(cohort.slides)
-    entries = {slide.file: _entry(slide, patients.get(slide.file)) for slide in slides}
+def make_manifest(study: Study, cohort: str, slides: list[PlannedSlide]) -> list[Entry]:
+    """Make an entry for each slide that is not waiting to be processed."""
+    patients = {} if study.settings.cohort(cohort).tma else patients_of(slides)
+    entries = {s.file: _entry(s, patients.get(s.file)) for s in slides if s.result or s.failure}
     copies: dict[str | None, list[Entry]] = defaultdict(list)
     for entry in entries.values():
         if entry.status == "ok":
             copies[_content(entry.slide)].append(entry)
-    known_patients = cache(lambda: _clinical_patients(study, cohort.name))
+    known_patients = cache(lambda: _clinical_patients(study, cohort))
     for group in copies.values():
         if len(group) > 1:
             entries |= {entry.slide.file: entry for entry in _count_once(group, known_patients)}

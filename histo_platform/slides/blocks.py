@@ -12,7 +12,8 @@ from histo_platform.slides.slide import Slide
 
 BLOCK_PX = 7 * 10**6
 """In the level that is read: about 21 MB for each thread, and as much again for its tiles."""
-MAX_BLOCK_TILES = 512
+MAX_BLOCK_TILES = 256
+"""In each `BLOCK_PX`, however small the tiles are."""
 
 _NEW_ARRAY: Allocate = partial(np.empty, dtype=np.uint8)
 
@@ -86,7 +87,7 @@ def _group(squares: Squares, level: Level, side_px: int, block_px: int) -> list[
         return [np.zeros(1, int)]
     x, y, size = squares.x.astype(np.int64), squares.y.astype(np.int64), squares.size
     tile_px = max(size / level.downsample[0], side_px)
-    fitting = int(np.clip(block_px // tile_px**2, 1, MAX_BLOCK_TILES))
+    fitting = max(1, int(block_px // max(tile_px**2, BLOCK_PX // MAX_BLOCK_TILES)))
     # Tall, because a column of stored tiles can be decoded in one call. But strips are decoded
     # from end to end, so there blocks take on their shape.
     rows = round((2 * fitting) ** 0.5)

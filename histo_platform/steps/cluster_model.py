@@ -23,6 +23,7 @@ from histo_platform.store.cluster_models import Coverage, write_coverage
 from histo_platform.store.files import digest
 from histo_platform.store.frames import typed_frames
 from histo_platform.store.reviewed_clusters import Review
+from histo_platform.store.snapshots import published_paths
 from histo_platform.store.split_parts import Pack, PartCounts
 from histo_platform.store.step_results import Output, Stored
 from histo_platform.store.tables import (
@@ -153,7 +154,8 @@ def packs_of(context: Context) -> list[Pack]:
 @shared
 def _counts_before_splits(context: Context) -> dict[str, Counts]:
     names = [entry.result.result_id for entry in slides_of(context).usable]
-    return assign_slides(context.study, context.plan.review, names)
+    intact = set(published_paths(context.study)) - context.plan.damaged
+    return assign_slides(context.study, context.plan.review, names, intact)
 
 
 def cluster_rows(

@@ -10,7 +10,6 @@ import numpy as np
 
 from histo_platform.clustering.drift import MIN_PATIENTS, Profile, make_profile, measure_drift
 from histo_platform.errors import SlideError
-from histo_platform.ingest.pixels import open_planned
 from histo_platform.slides.stains import stain_amounts
 from histo_platform.steps.sites.patient_tiles import MOST_PATIENTS, Specimen, specimens_of
 from histo_platform.steps.step import Context, Need, Skipped, step
@@ -150,6 +149,8 @@ def _row(measure: str, theirs: Profile | None, ours: Profile | None) -> Mapping[
 
 def _log_amounts(study: Study, specimen: Specimen, tile_ids: np.ndarray) -> list[np.ndarray]:
     """Measure both stains as scanned. The list is empty if the slide cannot be read."""
+    from histo_platform.ingest.pixels import open_planned
+
     if not (slide := specimen.entry.slide).found:
         return []
     squares = read_squares(result_folder(study.storage, specimen.entry.result.result_id))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from histo_platform.ingest.manifest import Entry, make_manifest, usable, with_failures
+from histo_platform.ingest.manifest import Entry, usable, with_failures
 from histo_platform.ingest.plan import Plan
 from histo_platform.ingest.recipe import normalization_used
 from histo_platform.steps.step import Context, shared, step
@@ -168,7 +168,7 @@ def cohort_slides(context: Context) -> Output:
     """The cohort's slides as SQL shows them: whose each is, which failed, and which are copies.
     On microarrays, each core is credited to its patient.
     """
-    entries, arrays = make_manifest(context.study, context.cohort), dict[str, Stored]()
+    entries, arrays = context.cohort.manifest, dict[str, Stored]()
     if context.settings.cohort(context.cohort.name).tma:
         from histo_platform.steps.microarrays import credit_microarrays
 
@@ -217,7 +217,7 @@ def cohort_slides(context: Context) -> Output:
 def slides_of(context: Context) -> CohortSlides:
     """Return the cohort's slides, for a step that needs `cohort_slides`."""
     stored = context.require("cohort_slides")
-    entries = with_failures(make_manifest(context.study, context.cohort), stored.status["failed"])
+    entries = with_failures(context.cohort.manifest, stored.status["failed"])
     return CohortSlides(context.cohort.name, entries, stored.facts["cores"])
 
 

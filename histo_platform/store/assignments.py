@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from histo_platform.clustering.harmonizing import Correction
+from histo_platform.store.arrays import to_arrow
 from histo_platform.store.corrections import read_correction, read_harmonization
 from histo_platform.store.files import cached_folder, is_complete, read_cached_json
 from histo_platform.store.paths import COUNTS, TILE_CLUSTERS, assignment_path, result_folder
@@ -18,7 +19,7 @@ from histo_platform.store.selections import tile_set_id
 from histo_platform.store.study import Study
 
 
-@dataclass(frozen=True)
+@dataclass
 class Counts:
     """Tiles for each core and cluster that has any. Core -1 holds the tiles outside cores."""
 
@@ -69,16 +70,17 @@ def write_assignment(
 
     `tiles` says where each lies, so that labels keep their meaning once the tiling is gone.
     """
-    table = tiles.append_column("cluster", pa.array(cluster, mask=cluster < 0).cast(pa.string()))
-    table = table.append_column("distance", pa.array(distance.astype(np.float32)))
+    table = tiles.append_column("cluster", to_arrow(cluster, cluster < 0).cast(pa.string()))
+    table = table.append_column("distance", to_arrow(distance.astype(np.float32)))
     with cached_folder(folder) as unfinished:
         pq.write_table(table, unfinished / TILE_CLUSTERS)
         (unfinished / COUNTS).write_text(json.dumps(vars(counts)))
 
 
-def read_counts(folder: Path | str) -> Counts | None:
+def read_counts(folder: Path | str, is_checked: bool = False) -> Counts | None:
     """Read a slide's counts. Returns None if its assignment is missing or damaged."""
-    fields = is_complete(folder, [TILE_CLUSTERS]) and read_cached_json(f"{folder}/{COUNTS}")
+    is_whole = is_checked or is_complete(folder, [TILE_CLUSTERS])
+    fields = is_whole and read_cached_json(f"{folder}/{COUNTS}")
     return Counts(**fields) if fields else None
 
 

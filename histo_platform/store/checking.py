@@ -1,5 +1,6 @@
 """Checking thousands of stored folders in another process, while this one reads the records."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -35,5 +36,6 @@ def checking(storage: Path, places: Sequence[str]) -> Iterator[Callable[[], Sequ
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    print(*(place for place in sys.stdin.read().split() if not is_intact(folder, place)))
+    os.chdir(sys.argv[1])  # Short paths open sooner.
+    here = Path()
+    print(*(place for place in sys.stdin.read().split() if not is_intact(here, place)))

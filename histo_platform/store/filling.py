@@ -2,7 +2,9 @@
 
 import glob
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cached_property
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import duckdb
 
+from histo_platform.machine import cpu_count
 from histo_platform.settings.analysis import MAIN
 from histo_platform.store.code_version import code_version
 from histo_platform.store.files import digest
@@ -50,33 +53,39 @@ def fill_catalog(
     """
     versions = {each.name: each.version for each in tables}
     _drop_and_rename(catalog, set(versions), set(present))
-    catalog.begin()
-    for each in sorted(
-        tables, key=lambda each: (each.schema != MAIN, each.table.kind, bool(each.table.query))
-    ):
-        table, name = each.table, f"{quoted(each.schema)}.{each.table.name}"
-        is_shared = (
-            each.schema != MAIN and versions.get(f"{MAIN}.{table.name}") == versions[each.name]
-        )
-        is_shared = is_shared and table.kind != "table" and bool(each.files)
+    (database,) = catalog.sql("SELECT current_database()").fetchall()[0]
+    for schema in {each.schema for each in tables}:
+        catalog.execute(f"CREATE SCHEMA IF NOT EXISTS {quoted(schema)}")
+
+    def run(statements: str) -> None:
+        with catalog.cursor() as cursor:
+            cursor.execute(f"USE {quoted(database)}; BEGIN; {statements}; COMMIT")
+
+    # In each stage, the statements need only those of earlier stages.
+    stages: dict[tuple[bool, int], list[str]] = defaultdict(list)
+    for each in tables:
+        table, version = each.table, versions[each.name]
         # Another analysis's view may have been a view of main's, which has changed since.
-        is_kept = each.schema == MAIN or table.kind == "table"
-        if is_kept and present.get(each.name) == versions[each.name]:
+        if (each.schema == MAIN or table.kind == "table") and present.get(each.name) == version:
             continue
-        catalog.execute(f"CREATE SCHEMA IF NOT EXISTS {quoted(each.schema)}")
+        name, is_other = f"{quoted(each.schema)}.{table.name}", each.schema != MAIN
         if table.kind == "table":
             columns = ", ".join(f"{quoted(c.name)} {c.type}" for c in table.columns)
-            catalog.execute(f"CREATE OR REPLACE TABLE {name} ({columns})")
+            kind, body = "TABLE", f"({columns})"
             if each.files:
-                catalog.execute(f"INSERT INTO {name} BY NAME FROM {_read(storage, each.files)}")
+                insert = f"INSERT INTO {name} BY NAME FROM {_read(storage, each.files)}"
+                stages[is_other, 1].append(insert)
+        elif is_other and each.files and versions.get(f"{MAIN}.{table.name}") == version:
+            kind, body = "VIEW", f"AS FROM {MAIN}.{table.name}"
         else:
-            query = f"FROM {MAIN}.{table.name}" if is_shared else _view_query(each, storage)
-            catalog.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
-        comments = {column.name: column.comment for column in table.columns}
-        _comment(
-            catalog, "TABLE" if table.kind == "table" else "VIEW", name, table.comment, comments
-        )
-    catalog.commit()
+            kind, body = "VIEW", f"AS {_view_query(each, storage)}"
+        comments = _comments(kind, name, table.comment, {c.name: c.comment for c in table.columns})
+        stage = 0 if kind == "TABLE" else 2 if table.query else 1
+        stages[is_other, stage].append(f"CREATE OR REPLACE {kind} {name} {body}; {comments}")
+    # Side by side, since DuckDB looks at a view's thousands of files on one core.
+    with ThreadPoolExecutor(cpu_count()) as threads:
+        for _, statements in sorted(stages.items()):
+            list(threads.map(run, statements))
 
 
 def relocate_views(catalog: duckdb.DuckDBPyConnection, old_root: str, study: Study) -> None:
@@ -97,9 +106,8 @@ def relocate_views(catalog: duckdb.DuckDBPyConnection, old_root: str, study: Stu
         with suppress(duckdb.Error):  # The next run replaces a view whose files are damaged.
             catalog.execute(sql.replace(old, new).replace("CREATE", "CREATE OR REPLACE", 1))
             if comment:
-                _comment(
-                    catalog, "VIEW", f"{quoted(schema)}.{quoted(name)}", comment, comments or {}
-                )
+                view = f"{quoted(schema)}.{quoted(name)}"
+                catalog.execute(_comments("VIEW", view, comment, comments or {}))
 
 
 def quoted(name: str) -> str:
@@ -112,14 +120,12 @@ def literal(text: str | Path) -> str:
     return "'" + str(text).replace("'", "''") + "'"
 
 
-def _comment(
-    catalog: duckdb.DuckDBPyConnection, kind: str, name: str, comment: str, columns: dict[str, str]
-) -> None:
+def _comments(kind: str, name: str, comment: str, columns: dict[str, str]) -> str:
     statements = [f"COMMENT ON {kind} {name} IS {literal(comment)}"] + [
         f"COMMENT ON COLUMN {name}.{quoted(column)} IS {literal(text)}"
         for column, text in columns.items()
     ]
-    catalog.execute("; ".join(statements))
+    return "; ".join(statements)
 
 
 def _drop_and_rename(catalog: duckdb.DuckDBPyConnection, wanted: set[str], had: set[str]) -> None:

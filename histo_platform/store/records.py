@@ -74,9 +74,8 @@ class SlideRecord:
 
 def read_records(study: Study) -> dict[str, SlideRecord]:
     """Read an analysis's records, by slide ID."""
-    return {
-        record.slide_id: record for name in _names(study) if (record := read_record(study, name))
-    }
+    records = map(_read, _files(study).values())
+    return {record.slide_id: record for record in records if record}
 
 
 def every_record(study: Study) -> Iterator[tuple[Path, SlideRecord]]:
@@ -95,8 +94,8 @@ def stored_samples(study: Study, slide_ids: Iterable[str]) -> set[int | None]:
 
 def damaged_records(study: Study, readable: Collection[str]) -> list[Path]:
     """List the record files whose slide ID is not among those that could be read."""
-    unread = set(_names(study)).difference(readable)
-    return [Path(_file(study, name)) for name in sorted(unread) if not read_record(study, name)]
+    unread = sorted(file for name, file in _files(study).items() if name not in readable)
+    return [Path(file) for file in unread if not _read(file)]
 
 
 def read_record(study: Study, slide_id: str) -> SlideRecord | None:
@@ -104,12 +103,16 @@ def read_record(study: Study, slide_id: str) -> SlideRecord | None:
     return _read(_file(study, slide_id))
 
 
-def _names(study: Study) -> list[str]:
-    names, folders = [], {study.records_folder, study.imports_folder}
-    for folder in filter(Path.exists, folders):
-        found = (name[:-5] for name in os.listdir(folder) if name.endswith(".json"))  # noqa: PTH208
-        names += [name for name in found if len(folders) == 1 or _folder(study, name) == folder]
-    return names
+def _files(study: Study) -> dict[str, str]:
+    """List the record files, by slide ID."""
+    folders = {study.records_folder, study.imports_folder}
+    return {
+        entry.name[:-5]: entry.path
+        for folder in filter(Path.exists, folders)
+        for entry in os.scandir(folder)
+        if entry.name.endswith(".json")
+        and (len(folders) == 1 or _folder(study, entry.name[:-5]) == folder)
+    }
 
 
 def _folder(study: Study, slide_id: str) -> Path:

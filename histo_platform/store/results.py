@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from histo_platform.embedding.job import EmbeddedSlide, KnownTiles
+from histo_platform.store.arrays import to_arrow, to_numpy
 from histo_platform.store.code_version import code_version
 from histo_platform.store.files import cached_folder, read_json
 from histo_platform.store.paths import (
@@ -58,16 +59,14 @@ def write_result(
             sum((w - 1) * int((slide.core == c).sum()) for c, w in slide.tile_weights.items())
         ),
     )
+    quality = {"tissue": slide.tissue, "sharpness": slide.sharpness, "pen": slide.pen}
     tiles = {
-        "x": slide.x.astype(np.int32),
-        "y": slide.y.astype(np.int32),
-        "size": np.full(n_tiles, slide.size, np.int32),
+        "x": to_arrow(slide.x.astype(np.int32)),
+        "y": to_arrow(slide.y.astype(np.int32)),
+        "size": to_arrow(np.full(n_tiles, slide.size, np.int32)),
         # NaN, which imported tiles have, becomes null.
-        **{
-            name: pa.array(getattr(slide, name).astype(np.float32), from_pandas=True)
-            for name in ("tissue", "sharpness", "pen")
-        },
-        "core": pa.array(slide.core.astype(np.int32), mask=slide.core < 0),
+        **{name: to_arrow(own.astype(np.float32), np.isnan(own)) for name, own in quality.items()},
+        "core": to_arrow(slide.core.astype(np.int32), slide.core < 0),
     }
     with cached_folder(folder) as unfinished:
         write_tiles(unfinished, pa.table(tiles), slide.embeddings)
@@ -81,10 +80,10 @@ def write_result(
 
 def write_tiles(folder: Path, tiles: pa.Table, embeddings: np.ndarray) -> None:
     """Number the tiles, and write them and their float16 (n, dim) embeddings."""
-    tile_id = pa.array(np.arange(len(tiles), dtype=np.int32))
+    tile_id = to_arrow(np.arange(len(tiles), dtype=np.int32))
     # Elements that cannot be null are read four times as fast.
     vectors = pa.FixedSizeListArray.from_arrays(
-        pa.array(embeddings.reshape(-1)),
+        to_arrow(embeddings.reshape(-1)),
         type=pa.list_(pa.field("element", pa.float16(), nullable=False), embeddings.shape[1]),
     )
     pq.write_table(tiles.add_column(0, "tile_id", tile_id), folder / TILES)
@@ -126,7 +125,7 @@ def read_squares(folder: Path) -> np.ndarray:
 
 def read_tile_cores(folder: Path) -> np.ndarray:
     """int32 (n_tiles,): the microarray core that holds each tile, or -1 outside any."""
-    return read_tiles(folder, ["core"])["core"].fill_null(-1).to_numpy()
+    return to_numpy(read_tiles(folder, ["core"])["core"].combine_chunks(), null=-1)
 
 
 def read_known_tiles(folders: Sequence[Path]) -> KnownTiles:
@@ -149,7 +148,7 @@ def read_half_embeddings(folder: Path, groups: Sequence[int] | None = None) -> I
         for group in range(file.num_row_groups) if groups is None else groups:
             table = file.read_row_group(group, ["embedding"], use_threads=False)
             vectors = table["embedding"].combine_chunks()
-            yield vectors.flatten().to_numpy().reshape(-1, vectors.type.list_size)
+            yield to_numpy(vectors.flatten()).reshape(-1, vectors.type.list_size)
 
 
 def read_embeddings(folder: Path, groups: Sequence[int] | None = None) -> Iterator[np.ndarray]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from histo_platform.errors import SettingsError
-from histo_platform.ingest.manifest import make_manifest
 from histo_platform.ingest.plan import make_plan
 from histo_platform.ingest.planned_slide import PlannedSlide
 from histo_platform.settings.pretraining import PretrainingSettings
@@ -60,7 +59,7 @@ def slide_files(study: Study, settings: PretrainingSettings) -> list[PlannedSlid
     slides = []
     for name, cohort in cohorts.items():
         if name in (settings.cohorts or cohorts):
-            copies = {e.slide.file for e in make_manifest(study, cohort) if e.status == "duplicate"}
+            copies = {e.slide.file for e in cohort.manifest if e.status == "duplicate"}
             slides += [slide for slide in cohort.slides if slide.found and slide.file not in copies]
     return slides
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import pickle
 import queue
@@ -68,9 +67,8 @@ class LocalWorker:
     def kill(self) -> None:
         self._outbox.put(None)
         self._process.kill()
-        # A process stuck on a dead network share cannot be killed, and is not waited for.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+        # Freeing its memory takes a while, and on a dead network share it never ends.
+        threading.Thread(target=self._process.wait, daemon=True).start()
 
     def _deliver(self, pipe: IO[bytes]) -> None:
         with contextlib.suppress(BrokenPipeError), pipe:
@@ -91,7 +89,6 @@ def _serve_parent() -> None:
     os.dup2(2, 1)
     if sys.argv[1:]:
         import_timm()
-        importlib.import_module("pandas")  # PyArrow would, as the first slide is stored.
     setup = pickle.load(sys.stdin.buffer)
     tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
 

@@ -1,6 +1,6 @@
 """Assigning each slide's tiles to the clusters of a model. Splits follow in `parts`."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 from histo_platform.clustering.kmeans import assign
 from histo_platform.clustering.tree import ClusterTree
 from histo_platform.machine import cpu_count
+from histo_platform.store.arrays import to_numpy
 from histo_platform.store.assignments import (
     Counts,
     assignment_folder,
@@ -35,13 +36,19 @@ def load_tree(study: Study, review: Review) -> ClusterTree:
     return ClusterTree(read_centroids(study, review.model_id), parts, review.leaves)
 
 
-def assign_slides(study: Study, review: Review, result_ids: Iterable[str]) -> dict[str, Counts]:
-    """Assign the slides that are new to the model. Returns each slide's counts before any split."""
+def assign_slides(
+    study: Study, review: Review, result_ids: Iterable[str], intact: Container[str] = ()
+) -> dict[str, Counts]:
+    """Assign the slides that are new to the model. Returns each slide's counts before any split.
+
+    `intact` lists the stored folders that were checked already.
+    """
     model_id = review.model_id or ""
     ids = {name: assignment_id(study, review, name) for name in result_ids}
+    places = {name: assignment_path(model_id, own) for name, own in ids.items()}
     stored = {
-        name: read_counts(f"{study.storage}/{assignment_path(model_id, own)}")
-        for name, own in ids.items()
+        name: read_counts(f"{study.storage}/{place}", place in intact)
+        for name, place in places.items()
     }
     counts = {name: found for name, found in stored.items() if found}
     if new := [name for name in stored if name not in counts]:
@@ -65,7 +72,7 @@ def _assign_slide(
     nearest, distance = map(np.concatenate, zip(*pieces, strict=True))
     tiles = read_tiles(folder, ["tile_id", "x", "y", "size", "core"])
     used = read_mask(study, name.partition("+")[0], len(tiles))
-    core, k = tiles["core"].fill_null(-1).to_numpy().astype(np.int64), len(centroids)
+    core, k = to_numpy(tiles["core"].combine_chunks(), -1).astype(np.int64), len(centroids)
     pairs, n_tiles = np.unique((core * k + nearest)[used], return_counts=True)
     cores, clusters = np.divmod(pairs, k)
     n_far = int((distance[used] > far_distance).sum())

@@ -7,7 +7,7 @@ from typing import Any
 
 from histo_platform.errors import DamagedFileError, SettingsError
 from histo_platform.ingest.cohort_plan import CohortPlan
-from histo_platform.ingest.manifest import Entry, make_manifest, usable
+from histo_platform.ingest.manifest import Entry, usable
 from histo_platform.ingest.plan import Plan
 from histo_platform.steps.clusters.received import (
     check_received,
@@ -326,7 +326,7 @@ def _entries_of(plan: Plan, cohorts: list[str]) -> list[Entry]:
         entry.result.result_id: entry
         for cohort in plan.cohorts
         if cohort.name in cohorts
-        for entry in usable(make_manifest(plan.study, cohort))
+        for entry in usable(cohort.manifest)
     }
     return [entries[name] for name in sorted(entries)]
 
