@@ -49,8 +49,9 @@ def pack(batch: Batch, pixels: torch.Tensor, affine: np.ndarray) -> int:
 
 def normalize(pixels: torch.Tensor, affine: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """uint8 (n, h, w, 3) and (n, 2, 3) -> the model's input (n, 3, h, w), channels last."""
-    scaled = torch.addcmul(affine[:, None, None, 1], pixels, affine[:, None, None, 0])
-    return scaled.to(dtype).permute(0, 3, 1, 2)
+    rows = affine.repeat(1, 1, pixels.shape[2])  # A CPU is slow on runs of three values.
+    scaled = torch.addcmul(rows[:, None, 1], pixels.flatten(2), rows[:, None, 0])
+    return scaled.to(dtype).view(pixels.shape).permute(0, 3, 1, 2)
 
 
 def from_pixels(network: Any, dtype: torch.dtype) -> Model:
