@@ -46,7 +46,7 @@ Stamp = tuple[int, int]
 """The total size of a slide's files, and their newest time in nanoseconds."""
 
 
-@dataclass  # Never changed. Frozen ones take four times as long to make, by the ten thousand.
+@dataclass(frozen=True)
 class SlideFile:
     file: str
     """What to open: a file or a folder, relative to the slides folder, with forward slashes."""
