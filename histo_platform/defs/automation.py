@@ -176,12 +176,12 @@ def _sensor(
 def _record(tick: _Tick, states: list[State]) -> int:
     """Correct Dagster's record, unless a run is writing. The lock is taken only if need be."""
     instance, location, study = tick.context.instance, tick.location, tick.main.study
-    agreement = Agreement(instance, study) if location.is_standalone else None
+    agreement = Agreement(instance, study, is_writer=False) if location.is_standalone else None
     if not find_differences(
         instance, location, agreement.doubtful(states) if agreement else states
     ):
         if agreement:
-            agreement.store(is_writer=False)
+            agreement.store()
         return 0
 
     def give_up() -> None:

@@ -34,7 +34,7 @@ class Launcher:
         self.instance = open_home(dagster_home(self._study))
         self._errors = errors
         fail_abandoned_runs(self.instance, self._location, self._study)
-        self._agreement = session.agreement = Agreement(self.instance, self._study)
+        self._agreement = session.agreement = Agreement(self.instance, self._study, is_writer=True)
         prune_daily(self.instance, self._study)
 
     def embed(self, work: Workload) -> None:

@@ -27,7 +27,7 @@ from histo_platform.slides.stains import REINHARD_CONSTANTS, reinhard_maps
 
 SPARE_SHARE_OF_MEMORY = 1 / 16
 BUFFER_STEP_BYTES = 3 * 2**24
-"""A buffer this large shares no page with another. A page can be pinned only once."""
+_PAGE_BYTES = 2**21
 # OpenCV's weights of red, green and blue in a grey level. Their sums are exact in float32.
 _GREY = np.array([9798, 19235, 3735], np.float32) / 2**15
 
@@ -122,7 +122,9 @@ class TorchTileReader(TileReader):
 
     def _new_buffer(self, size: int) -> np.ndarray:
         # NumPy asks for huge pages and torch does not. Decoding into them is 5% faster.
-        return np.empty(size, np.uint8)
+        memory = np.empty(size + _PAGE_BYTES, np.uint8)
+        # It starts a page of its own, since a page can be pinned only once.
+        return memory[-memory.ctypes.data % _PAGE_BYTES :][:size]
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device, non_blocking=True)
@@ -153,7 +155,7 @@ class CudaTileReader(TorchTileReader):
         buffer, cuda = super()._new_buffer(size), torch.cuda.cudart()
         with _blaming_the_device(), torch.cuda.device(self._device):
             torch.cuda.check_error(cuda.cudaHostRegister(buffer.ctypes.data, size, 0))
-        weakref.finalize(buffer, cuda.cudaHostUnregister, buffer.ctypes.data).atexit = False
+        weakref.finalize(buffer.base, cuda.cudaHostUnregister, buffer.ctypes.data).atexit = False
         return buffer
 
     @contextmanager

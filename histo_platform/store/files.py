@@ -43,7 +43,7 @@ def read_json(path: Path | str) -> Any:
     """Read a file that cannot be computed again. Returns None when there is no such file."""
     try:
         with io.FileIO(path) as file:  # The quickest way, since they are read by the ten thousand.
-            return json.loads(file.read().decode())
+            return json.loads(file.read())
     except FileNotFoundError:
         return None
     except ValueError:

@@ -192,5 +192,7 @@ def _read(storage: Path, files: Sequence[str], hive_partitioning: str = "false")
     # DuckDB reads every path as a pattern, and a study may live in a folder named `[2024]`.
     folder = literal(f"{glob.escape(storage.as_posix())}/")
     # It parses one long text much sooner than a long list. No escaped path holds two stars.
-    paths = f"{folder} || replace({literal('**'.join(files))}, '**', '**' || {folder})"
-    return f"read_parquet(string_split({paths}, '**'), hive_partitioning = {hive_partitioning})"
+    # The functions are named in full, since an analyst's macro could hide them.
+    text = f"{folder} || system.main.replace({literal('**'.join(files))}, '**', '**' || {folder})"
+    paths = f"system.main.string_split({text}, '**')"
+    return f"read_parquet({paths}, hive_partitioning = {hive_partitioning})"

@@ -1,6 +1,7 @@
 """Dagster's UI never disagrees with SQL."""
 
 import json
+import os
 import random
 import shutil
 from contextlib import nullcontext
@@ -10,6 +11,7 @@ import pytest
 
 from histo_platform.defs import recording
 from histo_platform.defs.history import prune_now
+from histo_platform.defs.launch import Launcher
 from histo_platform_tests.defs.served import Served
 from histo_platform_tests.threaded_worker import start_threaded_workers
 
@@ -172,10 +174,47 @@ def test_a_run_reads_the_record_of_all_slides_only_if_more_than_new_ones_changed
     assert run()
     study.add_slide("second.tiff", 51)
     assert not run()
+    served.settle()
+    study.add_slide("after a tick.tiff", 53)
+    assert not run()
     served.assert_shows_the_tables()
     served.instance.wipe_assets([dg.AssetKey("tiles")])
     study.add_slide("third.tiff", 52)
     assert run()
+    served.assert_shows_the_tables()
+
+
+def test_a_copy_that_is_read_again_beside_a_new_slide_still_shows_as_a_copy(served, run):
+    study = served.study
+    shutil.copy(study.slide("p000.tiff"), study.slide("p000_copy.tiff"))
+    run()
+    os.utime(study.slide("p000_copy.tiff"), (1e9, 1e9))
+    study.add_slide("new.tiff", 51)
+    run()
+    served.assert_shows_the_tables()
+
+
+def test_the_slides_of_a_deleted_run_are_recorded_again(served, run):
+    served.study.add_slide("new.tiff", 50)
+    run()
+    served.settle()
+    (embedding,) = served.instance.get_runs(dg.RunsFilter(job_name="embed_slides"))
+    served.instance.delete_run(embedding.run_id)
+    served.settle()
+    served.assert_shows_the_tables()
+
+
+def test_a_sensor_finds_an_asset_that_was_wiped_during_a_run(served, run, monkeypatch):
+    def wipe_and_embed(launcher, work, embed=Launcher.embed):
+        served.instance.wipe_assets([dg.AssetKey("tiles")])
+        embed(launcher, work)
+
+    served.study.add_slide("first.tiff", 50)
+    run()
+    monkeypatch.setattr(Launcher, "embed", wipe_and_embed)
+    served.study.add_slide("second.tiff", 51)
+    run()
+    served.settle()
     served.assert_shows_the_tables()
 
 

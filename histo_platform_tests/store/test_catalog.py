@@ -123,6 +123,14 @@ def test_what_an_analyst_makes_while_the_study_moves_on_arrives_when_they_let_go
     assert len(snapshots(done.open())) == 1
 
 
+def test_an_analysts_macro_may_hide_a_function_that_the_views_use(done):
+    with client(done) as ask:
+        ask("CREATE MACRO replace(x) AS x; CREATE MACRO string_split(x) AS x")
+    done.add_slide("new.tiff", 50)
+    done.update()
+    assert done.one("SELECT count(*) FROM tiles") == done.one("SELECT sum(n_tiles) FROM slides")
+
+
 def test_two_analysts_tables_of_one_name_are_both_kept(done):
     with client(done) as first:
         first("CREATE TABLE notes AS SELECT 'first' AS who")
