@@ -65,10 +65,10 @@ def cpu_recipe(dtype: torch.dtype, kernels: bool) -> Recipe:
     )
     if not kernels:
         return recipe
-    from histo_platform.encoders.cpu_kernels import add_and_norm, channel_lengths
+    from histo_platform.encoders.cpu_kernels import add_and_norm, attend, channel_lengths
 
     attention = partial(cross_covariance, measure=channel_lengths)
-    return replace(recipe, add_and_norm=add_and_norm, attention=attention)
+    return replace(recipe, add_and_norm=add_and_norm, attention=attention, token_attention=attend)
 
 
 def _packed(network: Any, dtype: torch.dtype) -> Model:

@@ -1,4 +1,4 @@
-"""Two steps between a block's products, each one pass over memory where torch would make several.
+"""Steps between a block's products, each one pass over memory where torch would make several.
 
 They take bfloat16, which Numba sees as its bits, and let go of the interpreter lock. They are
 compiled for this CPU on first use, in about two seconds, and cached.
@@ -31,6 +31,13 @@ def channel_lengths(qkv: Tensor) -> Tensor:
     return squares.sqrt_()
 
 
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """As torch's `scaled_dot_product_attention`, which is three times slower on an AMD core."""
+    scores = queries.contiguous() @ keys.contiguous().mT
+    _softmax(_bits(scores.flatten(0, -2)), np.float32(queries.shape[-1] ** -0.5))
+    return scores @ values
+
+
 def _bits(tensor: Tensor) -> np.ndarray:
     return tensor.view(torch.uint16).numpy()
 
@@ -46,6 +53,43 @@ def _narrow(value: np.float32) -> np.uint16:
     bits = np.float32(value).view(np.uint32)
     odd = np.uint32((bits >> np.uint32(16)) & np.uint32(1))
     return np.uint16(np.uint32(bits + np.uint32(0x7FFF) + odd) >> np.uint32(16))
+
+
+@numba.njit(inline="always")
+def _exp(value: np.float32) -> np.float32:
+    """Within 0.01%, for values from -44 to 0. Unlike the library's, it vectorises."""
+    power = value * np.float32(np.log2(np.e))
+    if power < np.float32(-64):  # Well above the subnormal numbers, which some CPUs are slow on.
+        power = np.float32(-64)
+    whole = np.floor(power)
+    rest = power - whole
+    # A cubic that is fitted to 2 ** rest, times 2 ** whole, which is written as a float's exponent.
+    cubic = np.float32(0.2261) + rest * np.float32(0.0780)
+    cubic = np.float32(0.99993) + rest * (np.float32(0.6958) + rest * cubic)
+    return cubic * np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)).view(np.float32)
+
+
+@numba.njit(inline="always")
+def _in_order(bits: np.int16) -> np.int16:
+    """Turn bfloat16's bits into an integer that sorts as the number does, or turn it back."""
+    return np.int16(bits ^ ((bits >> np.int16(15)) & np.int16(0x7FFF)))
+
+
+@_kernel
+def _softmax(scores: np.ndarray, scale: np.float32) -> None:
+    weights = np.empty(scores.shape[1], np.float32)
+    for index in range(len(scores)):
+        row = scores[index]
+        largest = np.int16(-0x8000)
+        for c in range(len(row)):  # Only a search among integers vectorises.
+            largest = max(largest, _in_order(np.int16(row[c])))
+        shift, total = _widen(np.uint16(_in_order(largest))), np.float32(0)
+        for c in range(len(row)):
+            weights[c] = _exp((_widen(row[c]) - shift) * scale)
+            total += weights[c]
+        share = np.float32(1) / total
+        for c in range(len(row)):
+            row[c] = _narrow(weights[c] * share)
 
 
 @_kernel

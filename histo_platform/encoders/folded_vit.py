@@ -11,7 +11,6 @@ import torch
 from timm.layers import GELU, Attention, GluMlp, Mlp
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
-from torch.nn import functional
 
 from histo_platform.encoders.folded_xcit import Recipe
 from histo_platform.encoders.layers import Norm, scaled
@@ -73,8 +72,13 @@ class _FoldedBlock(nn.Module):
         unscaled = torch.ones_like(block.norm1.weight)
         first, second = (getattr(scale, "gamma", unscaled) for scale in (block.ls1, block.ls2))
         self.heads, self.add_and_norm = attention.num_heads, recipe.add_and_norm
+        self.attend = recipe.token_attention
         self.attention_norm = Norm(block.norm1, recipe.sum_dtype)
-        self.qkv = recipe.linear(attention.qkv.weight, attention.qkv.bias, dtype)
+        # The keys' bias adds the same to all of a query's scores, which the softmax ignores.
+        # It can be large, and would leave fewer bits for the differences between the keys.
+        bias = attention.qkv.bias.clone()
+        bias.chunk(3)[1].zero_()
+        self.qkv = recipe.linear(attention.qkv.weight, bias, dtype)
         self.project = recipe.linear(*scaled(attention.proj, first), dtype)
         self.mlp_norm = Norm(block.norm2, recipe.sum_dtype)
         widen = recipe.gated_linear if type(mlp) is GluMlp else partial(recipe.linear, gelu=True)
@@ -90,8 +94,7 @@ class _FoldedBlock(nn.Module):
         queries, keys, values = qkv.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if class_token_only:
             queries = queries[:, :, :1]
-        attended = functional.scaled_dot_product_attention(queries, keys, values)
-        update = self.project(attended.transpose(1, 2).flatten(2))
+        update = self.project(self.attend(queries, keys, values).transpose(1, 2).flatten(2))
         if not class_token_only:
             return self.narrow(self.widen(self.add_and_norm(x, update, self.mlp_norm)))
         normed = self.mlp_norm(x[:, :1].add_(update))

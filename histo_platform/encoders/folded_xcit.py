@@ -62,6 +62,9 @@ class Recipe:
     linear: type[Linear] = Linear
     convolution: type[Convolution] = Convolution
     attention: Callable[[Tensor, Tensor], Tensor] = cross_covariance
+    """XCiT's, between channels."""
+    token_attention: Callable[..., Tensor] = functional.scaled_dot_product_attention
+    """A ViT's, between tokens."""
     add_and_norm: AddAndNorm = add_and_norm
     gated_linear: Callable[[Tensor, Tensor, torch.dtype], nn.Module] = GatedLinear
     input_channels: int = 3

@@ -12,13 +12,15 @@ class Layer(nn.Module):
 
     weight: Tensor
     bias: Tensor
+    bias_dtype: torch.dtype | None = None
+    """If not the weight's. In bfloat16, rounding the biases causes half of a ViT's error."""
 
     def __init__(
         self, weight: Tensor, bias: Tensor, dtype: torch.dtype, gelu: bool = False
     ) -> None:
         super().__init__()
         self.register_buffer("weight", self.arrange(weight.to(dtype)))
-        self.register_buffer("bias", bias.to(dtype))
+        self.register_buffer("bias", bias.to(self.bias_dtype or dtype))
         self.gelu = gelu
 
     def arrange(self, weight: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ class Layer(nn.Module):
 
 class Linear(Layer):
     def forward(self, x: Tensor) -> Tensor:
-        return self.activate(functional.linear(x.to(self.bias.dtype), self.weight, self.bias))
+        return self.activate(functional.linear(x.to(self.weight.dtype), self.weight, self.bias))
 
 
 class PackedLinear(Linear):
@@ -43,12 +45,14 @@ class PackedLinear(Linear):
     In float32 this also avoids MKL, which does not use an AMD core's AVX-512.
     """
 
+    bias_dtype = torch.float32
+
     def arrange(self, weight: Tensor) -> Tensor:
         usual_rows = 8 * 196
         return torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.bias.dtype)
+        x = x.to(self.weight.dtype)
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, *self.post_op())
 
 
@@ -61,7 +65,7 @@ class GatedLinear(Linear):
 
 
 class PackedGatedLinear(nn.Module):
-    """SwiGLU on a CPU. oneDNN applies SiLU, and multiplies by it, while it writes the products."""
+    """SwiGLU on a CPU. oneDNN applies SiLU while it writes the gate's product."""
 
     def __init__(self, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
@@ -69,9 +73,8 @@ class PackedGatedLinear(nn.Module):
         self.gate, self.value = (PackedLinear(*half, dtype) for half in halves)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, product = x.to(self.gate.bias.dtype), torch.ops.mkldnn._linear_pointwise
-        gate = product(x, self.gate.weight, self.gate.bias, "swish", [], "")
-        return product.binary(x, gate, self.value.weight, self.value.bias, "mul")
+        x, product = x.to(self.gate.weight.dtype), torch.ops.mkldnn._linear_pointwise
+        return product(x, self.gate.weight, self.gate.bias, "swish", [], "").mul_(self.value(x))
 
 
 class Convolution(Layer):
@@ -83,7 +86,7 @@ class Convolution(Layer):
         return weight.contiguous(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.bias.dtype)
+        x = x.to(self.weight.dtype)
         x = functional.conv2d(x, self.weight, self.bias, self.stride, 1, 1, self.groups)
         return self.activate(x)
 
@@ -91,6 +94,7 @@ class Convolution(Layer):
 class PackedConvolution(Convolution):
     """As `PackedLinear` is to `Linear`. The first call packs, to suit its input."""
 
+    bias_dtype = torch.float32
     packed: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -99,7 +103,7 @@ class PackedConvolution(Convolution):
             pack = torch.ops.mkldnn._reorder_convolution_weight
             self.packed = pack(self.weight, *geometry, x.shape)
         return torch.ops.mkldnn._convolution_pointwise(
-            x.to(self.bias.dtype), self.packed, self.bias, *geometry, *self.post_op()
+            x.to(self.weight.dtype), self.packed, self.bias, *geometry, *self.post_op()
         )
 
 
