@@ -111,5 +111,6 @@ def _install(tool: str, peers: Path) -> Path:
         # 3.11, because HistoEncoder's torch has no later build.
         subprocess.run(["uv", "venv", "-q", "--python", "3.11", environment], check=True)
     install = ["uv", "pip", "install", "-q", "--python", environment / "bin/python"]
-    subprocess.run([*install, *REQUIREMENTS[tool]], check=True)
+    # Compiled now, or the first timed command would do it and seem slow to start.
+    subprocess.run([*install, "--compile-bytecode", *REQUIREMENTS[tool]], check=True)
     return environment / "bin"
