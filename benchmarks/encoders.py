@@ -38,6 +38,7 @@ NETWORKS = {"phikon": "ViT-B/16", "uni": "ViT-L/16", "virchow2": "ViT-H/14"}
 TARGETS = {"CPU without bfloat16": 1.0, "CPU with bfloat16": 1.4, "GPU": 2.0}
 GPU_BASELINE_BATCH = 512
 CPU_BASELINE_BATCH = 8
+"""Small enough for the caches. TRIDENT's default is 64, which `--timm-batch` can give."""
 
 
 def write_random_weights(name: str, arguments: dict[str, Any], path: Path) -> Path:
@@ -71,9 +72,10 @@ def eager_timm(encoder: Encoder, tiles: Tiles) -> Callable[[], np.ndarray]:
     return run
 
 
-def measure_speed(name: str, device: str, blocks: int | None, repeats: int) -> dict[str, Any]:
+def measure_speed(name: str, device: str, options: argparse.Namespace) -> dict[str, Any]:
     """Time our form and the baseline in turns, and keep the best time of each."""
-    arguments, is_cpu = {"depth": blocks} if blocks else {}, device == "cpu"
+    arguments, is_cpu = {"depth": options.blocks} if options.blocks else {}, device == "cpu"
+    timm_batch = options.timm_batch or (CPU_BASELINE_BATCH if is_cpu else GPU_BASELINE_BATCH)
     with tempfile.TemporaryDirectory() as folder:
         weights = write_random_weights(name, arguments, Path(folder, "random.safetensors"))
         encoder = load_encoder(name, weights, device=device, arguments=arguments)
@@ -89,11 +91,10 @@ def measure_speed(name: str, device: str, blocks: int | None, repeats: int) -> d
         def run_ours() -> np.ndarray:
             return np.vstack([f.result() for f in [engine.submit([ours]) for _ in range(at_once)]])
 
-        theirs = batch(CPU_BASELINE_BATCH if is_cpu else GPU_BASELINE_BATCH)
-        runs = {"ours": run_ours, "timm": eager_timm(encoder, theirs)}
+        runs = {"ours": run_ours, "timm": eager_timm(encoder, batch(timm_batch))}
         clock = time.process_time if is_cpu else time.perf_counter
         speeds, found = dict.fromkeys(runs, 0.0), {}
-        for _ in range(repeats):
+        for _ in range(options.repeats):
             for side, run in runs.items():
                 start = clock()
                 found[side] = run()
@@ -107,6 +108,7 @@ def measure_speed(name: str, device: str, blocks: int | None, repeats: int) -> d
         "form": engine.description,
         "batch": engine.batch_size,
         "tiles_per_second": round(speeds["ours"], 3),
+        "timm_batch": timm_batch,
         "timm_tiles_per_second": round(speeds["timm"], 3),
         "speed_up": round(speeds["ours"] / speeds["timm"], 2),
         "target": TARGETS[case],
@@ -150,6 +152,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--blocks", type=int, help="build only this many blocks")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--timm-batch", type=int, help="tiles in a batch of the baseline")
     parser.add_argument("--load", action="store_true", help="measure loading, and not speed")
     options = parser.parse_args()
     device, rows = choose_device(options.device), []
@@ -164,8 +167,8 @@ def main() -> None:
         report("encoder_loading", rows, merge_on=["encoder", "form"])
         return
     torch.set_num_threads(1)
-    rows = [measure_speed(name, device, options.blocks, options.repeats) for name in options.names]
-    report("encoders", rows, merge_on=["encoder", "blocks", "case"])
+    rows = [measure_speed(name, device, options) for name in options.names]
+    report("encoders", rows, merge_on=["encoder", "blocks", "case", "timm_batch"])
 
 
 if __name__ == "__main__":
