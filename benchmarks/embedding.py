@@ -172,6 +172,7 @@ def measure_whole_run(
         path = build_slide(folder / "slide.tiff", options.image, 2 * side, side, tissue_share=0.5)
         return time_tool(tool, path, weights, options.peers)
 
+    run(16)  # A tool's first run compiles code and fills caches.
     # The tiny slide's time is nearly all start-up. Without it, the rate is that of an endless job.
     (few, start_up), (tiles, seconds) = run(16), run(options.run_tiles)
     return {

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+UV = shutil.which("uv") or Path(__file__).parents[1] / ".uv/bin/uv"
+"""The machine's own uv, or the one that `make install` fetched."""
 REQUIREMENTS = {
     "lazyslide": ["lazyslide==0.13.0"],
     "histoencoder": ["histoprep==2.0.5", "histoencoder==0.1.1", "numpy<2", "openslide-bin"],
@@ -109,8 +111,7 @@ def _install(tool: str, peers: Path) -> Path:
     environment = peers / tool
     if not environment.exists():
         # 3.11, because HistoEncoder's torch has no later build.
-        subprocess.run(["uv", "venv", "-q", "--python", "3.11", environment], check=True)
-    install = ["uv", "pip", "install", "-q", "--python", environment / "bin/python"]
-    # Compiled now, or the first timed command would do it and seem slow to start.
-    subprocess.run([*install, "--compile-bytecode", *REQUIREMENTS[tool]], check=True)
+        subprocess.run([UV, "venv", "-q", "--python", "3.11", environment], check=True)
+    install = [UV, "pip", "install", "-q", "--python", environment / "bin/python"]
+    subprocess.run([*install, *REQUIREMENTS[tool]], check=True)
     return environment / "bin"
