@@ -38,6 +38,7 @@ def demo(folder: Path, patients: int, no_run: bool) -> None:
         write_cohort(study.cohort_folder(COHORT), patients)
     if no_run:
         return
+    stdout = sys.stdout
     status = run_study(study)
 
     histo = "histo" if shutil.which("histo") else shlex.quote(sys.argv[0])
@@ -48,6 +49,7 @@ def demo(folder: Path, patients: int, no_run: bool) -> None:
         "Next:\n"
         f'  {histo} sql {where} "{query}"\n'
         f"  {histo} serve {where}    # the Dagster UI\n"
-        f"  {histo} init my-study    # for your own slides"
+        f"  {histo} init my-study    # for your own slides",
+        file=stdout,
     )
     sys.exit(status)

@@ -50,11 +50,14 @@ class Console(Observer):
 
 
 def run_study(study: Study, style: str = "table", **options: object) -> int:
-    """Run a study, with the options of `Study.run`, and return the exit status."""
+    """Run a study, with the options of `Study.run`, and return the exit status.
+
+    Only the summary goes to standard output. `sys.stdout` then stays redirected to standard error
+    until the process exits, because Ray may print about a lost machine after the run has ended.
+    """
     console = Console(style)
-    # Only the summary may reach standard output. Ray, for one, prints there when a machine is lost.
-    with redirect_stdout(sys.stderr):
-        result = OpenStudy(study.root, study.analysis).run(observer=console, **options)  # type: ignore[arg-type]
+    sys.stdout = sys.stderr
+    result = OpenStudy(study.root, study.analysis).run(observer=console, **options)  # type: ignore[arg-type]
     return int(not result.ok)
 
 

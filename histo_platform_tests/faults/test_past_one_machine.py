@@ -23,6 +23,7 @@ from histo_platform_tests.processes import (
     kill_all,
     started,
     wait_for,
+    with_startup_code,
     with_stuck_worker,
 )
 
@@ -78,6 +79,16 @@ def test_a_run_on_ray_that_loses_a_machine_gives_the_tables_of_a_local_run(
     assert "starting another" in log and "Traceback" not in log
     assert json.loads(summary)[0]["ok"] == 24
     assert all_tables(study) == undisturbed
+
+
+def test_a_notice_that_is_printed_after_the_run_stays_out_of_the_summary(done, tmp_path):
+    """Ray may report a lost machine only as the process exits."""
+    code = "import atexit; atexit.register(print, 'A node has died.')"
+    options = {"env": with_startup_code(tmp_path, code), "stderr": subprocess.PIPE}
+    with histo(done, "run", "--format=json", **options) as run:
+        summary, log = run.communicate(timeout=180)
+    assert json.loads(summary)[0]["ok"] == 6
+    assert "A node has died." in log
 
 
 def test_an_address_where_nothing_listens_is_refused_quickly(done):
