@@ -17,7 +17,6 @@ from histo_platform.review.browsing.tile_map import (
     read_map,
 )
 from histo_platform.review.context import RequestContext, tile_address
-from histo_platform.settings.clinical import STANDARD_BASELINES
 from histo_platform.store.cluster_models import read_state
 
 _EDITS_SHOWN = 500
@@ -76,7 +75,6 @@ def outcomes(context: RequestContext) -> Response:
         reveal=next(edit for edit in context.review.history if edit.action == "reveal"),
         is_behind=context.sql_is_behind,
         along=_along_axis,
-        baseline_names=STANDARD_BASELINES,
     )
 
 

@@ -106,6 +106,9 @@ def test_outcomes_stay_hidden_until_revealed(serve, study):
     assert app.edit("reveal").ok
     assert shown in app.get("/outcomes").text
     assert "Exploratory" not in app.get("/outcomes").text
+    assert "adjusted for grade group" in app.get("/outcomes").text
+    [(slide_id,), *_] = study.sql("SELECT slide_id FROM slides")
+    assert "Survival (grade group)" in app.get(f"/slides/{slide_id}").text
     assert str(ratio) in study.cli("show", "hazards", "--format", "csv").stdout
     assert app.edit("artefact", "3").ok
     study.update()
