@@ -15,7 +15,7 @@ from pathlib import Path
 
 import requests
 
-from histo_platform_tests.processes import free_port, started, wait_for
+from histo_platform_tests.processes import reserved_port, started, wait_for
 
 ROOT = Path(__file__).resolve().parents[1]
 LIBRARIES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
@@ -71,7 +71,7 @@ def check_demo(histo, study, patients):
 
 
 def check_servers(histo, study):
-    ports = free_port(), free_port()
+    ports = reserved_port(), reserved_port()
     dagster, review = (f"http://127.0.0.1:{port}" for port in ports)
     command = [histo, "serve", "--study", study, "--port", ports[0], "--review-port", ports[1]]
     with started(command, stdout=None, stderr=None) as server:

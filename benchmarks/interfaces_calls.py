@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -24,6 +23,7 @@ from benchmarks.stored_study import COHORT, TILE_PX
 from histo_platform.ingest.plan import make_plan
 from histo_platform.store.catalog import open_catalog
 from histo_platform.store.study import SETTINGS_FILE, open_study
+from histo_platform_tests.processes import reserved_port
 from histo_platform_tests.slide_files import section_on_glass, write_slide
 from histo_platform_tests.studies import HISTO
 
@@ -175,8 +175,7 @@ def dagster(watch: Stopwatch) -> None:
 
 
 def serve(watch: Stopwatch) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = reserved_port()
     with _server(watch, "--port", str(port)), watch.timing("`histo serve`, until Dagster answers"):
         for _ in range(3000):
             with suppress(URLError), _open(f"http://127.0.0.1:{port}/server_info"):

@@ -1,5 +1,6 @@
 """Real processes for tests: started in groups of their own, and never left behind."""
 
+import atexit
 import contextlib
 import os
 import socket
@@ -11,9 +12,17 @@ import psutil
 from histo_platform_tests.studies import HISTO
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def reserved_port():
+    """A port where nothing listens, and which the system gives to nobody until this process ends.
+
+    A server can take it by its number. A port that is only free now could go to another program
+    while the server starts.
+    """
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    return holder.getsockname()[1]
 
 
 def wait_for(condition, what, seconds=180):
@@ -61,7 +70,7 @@ def histo(study, *arguments, **options):
 
 def serving(study):
     """`histo serve`, with its output in the test's own."""
-    ports = "--port", free_port(), "--review-port", 0
+    ports = "--port", reserved_port(), "--review-port", 0
     return histo(study, "serve", *ports, stdout=None, stderr=None)
 
 

@@ -18,9 +18,9 @@ from histo_platform_tests.agreement import all_tables
 from histo_platform_tests.defs.served import Served
 from histo_platform_tests.processes import (
     family,
-    free_port,
     histo,
     kill_all,
+    reserved_port,
     started,
     wait_for,
     with_startup_code,
@@ -94,7 +94,7 @@ def test_a_notice_that_is_printed_after_the_run_stays_out_of_the_summary(done, t
 def test_an_address_where_nothing_listens_is_refused_quickly(done):
     pytest.importorskip("ray", reason="needs the ray extra")
     done.add_slide("new.tiff", 50)
-    done.set(compute={"ray_address": f"127.0.0.1:{free_port()}"})
+    done.set(compute={"ray_address": f"127.0.0.1:{reserved_port()}"})
     result = done.cli("run")
     assert result.exit_code == 2 and "nothing answers there" in result.output
 
@@ -148,7 +148,7 @@ def postgres_url():
         options = {"cwd": folder, **as_user}
         create = [initdb, "--no-sync", "--auth=trust", "--username=histo", "-EUTF8", "data"]
         subprocess.run(create, check=True, capture_output=True, **options)
-        port = free_port()
+        port = reserved_port()
         serve = [
             Path(initdb).with_name("postgres"),
             "-Ddata",
@@ -186,7 +186,9 @@ def test_dagsters_history_can_live_in_postgresql(done, postgres_url, months_late
 
 def test_a_database_that_is_down_is_named_without_its_password(done):
     pytest.importorskip("dagster_postgres", reason="needs the postgres extra")
-    done.set(dagster={"postgres_url": f"postgresql://histo:secret@127.0.0.1:{free_port()}/runs"})
+    done.set(
+        dagster={"postgres_url": f"postgresql://histo:secret@127.0.0.1:{reserved_port()}/runs"}
+    )
     done.add_clinical(6)
     result = done.cli("run")
     assert result.exit_code == 2 and "cannot connect" in result.output

@@ -16,8 +16,8 @@ from histo_platform_tests.agreement import all_tables
 from histo_platform_tests.processes import (
     are_gone,
     family,
-    free_port,
     histo,
+    reserved_port,
     wait_for,
     with_stuck_worker,
 )
@@ -46,7 +46,7 @@ def test_stopped_shards_keep_what_they_finished_and_a_plain_run_does_the_rest(
     fresh, undisturbed, tmp_path
 ):
     study, stopped = fresh(), {}
-    study.set(compute={"ray_address": f"127.0.0.1:{free_port()}"})  # Which shards leave alone.
+    study.set(compute={"ray_address": f"127.0.0.1:{reserved_port()}"})  # Which shards leave alone.
     storage = study.open().storage
     with ExitStack() as stack:
         for number, stop in ((1, signal.SIGKILL), (2, signal.SIGTERM)):

@@ -6,7 +6,7 @@ from contextlib import suppress
 import requests
 
 from histo_platform.steps.clusters.labelling import read_review
-from histo_platform_tests.processes import are_gone, family, free_port, histo, wait_for
+from histo_platform_tests.processes import are_gone, family, histo, reserved_port, wait_for
 from histo_platform_tests.review.conftest import Client
 
 
@@ -21,7 +21,7 @@ def label(client, study):
 
 
 def test_dagster_is_guarded_too_and_a_kill_ends_everything_but_the_label(done):
-    port = free_port()
+    port = reserved_port()
     with histo(done, "serve", "--port", port, "--review-port", 0) as server:
         app, dagster = review_client(server), Client(f"http://127.0.0.1:{port}", "Ann")
 
