@@ -14,12 +14,11 @@ from histo_platform.reports.performance_figures import panel_title
 from histo_platform.reports.verdicts import (
     Row,
     Tables,
-    baseline_title,
     capitalised,
     p_statement,
     rows_of,
 )
-from histo_platform.settings.clinical import NO_BASELINE
+from histo_platform.settings.clinical import NO_BASELINE, baseline_title
 
 _PALETTES = {1: (INK,), 2: (BLUE, ORANGE), 3: (BLUE, AMBER, ORANGE)}
 _MANY_COLOURS = (BLUE, SKY, GREEN, AMBER, ORANGE, INK)

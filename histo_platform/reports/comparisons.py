@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from histo_platform.reports import drawing
 from histo_platform.reports.outcomes import METRIC_TITLES
 from histo_platform.reports.page import Report, make_report, template
-from histo_platform.reports.verdicts import Row, baseline_title
+from histo_platform.reports.verdicts import Row
+from histo_platform.settings.clinical import baseline_title
 
 
 def write_comparison(

@@ -9,8 +9,7 @@ from matplotlib.lines import Line2D
 
 from histo_platform.reports import drawing
 from histo_platform.reports.section import Content, Section
-from histo_platform.reports.verdicts import baseline_title
-from histo_platform.settings.clinical import NO_BASELINE
+from histo_platform.settings.clinical import NO_BASELINE, baseline_title
 
 Step = tuple[str, str, int]
 """Its role (`kept`, `left out` or `analysed`), what it counts, and how many."""

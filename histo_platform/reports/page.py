@@ -24,6 +24,7 @@ from histo_platform.reports import (
 from histo_platform.reports.methods import methods_paragraphs
 from histo_platform.reports.section import Content, Section
 from histo_platform.reports.spreadsheets import csv_files
+from histo_platform.settings.clinical import baseline_title
 from histo_platform.settings.survival import FEATURE_TITLES
 
 SECTIONS = (
@@ -124,7 +125,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "number": _number,
         "p": lambda value: "\N{EN DASH}" if value is None else verdicts.p_text(value),
-        "baseline": lambda name: verdicts.capitalised(verdicts.baseline_title(name)),
+        "baseline": lambda name: verdicts.capitalised(baseline_title(name)),
         "capitalised": verdicts.capitalised,
         "features": FEATURE_TITLES.get,
         "variable": verdicts.variable_title,

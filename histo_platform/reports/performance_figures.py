@@ -6,8 +6,8 @@ from matplotlib.figure import Figure
 
 from histo_platform.reports import drawing
 from histo_platform.reports.drawing import BLUE, GREEN, GREY, INK, ORANGE
-from histo_platform.reports.verdicts import Row, Tables, baseline_title, capitalised, rows_of
-from histo_platform.settings.clinical import NO_BASELINE
+from histo_platform.reports.verdicts import Row, Tables, capitalised, rows_of
+from histo_platform.settings.clinical import NO_BASELINE, baseline_title
 from histo_platform.settings.survival import FEATURE_TITLES
 
 _LINES = {

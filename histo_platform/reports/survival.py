@@ -24,11 +24,10 @@ from histo_platform.reports.verdicts import (
     NO_MODEL,
     Row,
     Verdict,
-    baseline_title,
     p_statement,
     verdict,
 )
-from histo_platform.settings.clinical import NO_BASELINE
+from histo_platform.settings.clinical import NO_BASELINE, baseline_title
 from histo_platform.settings.survival import FEATURE_TITLES, N_FOLDS
 from histo_platform.survival.absolute_risk import MIN_SITE_PATIENTS
 

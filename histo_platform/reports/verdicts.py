@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from histo_platform.settings.clinical import NO_BASELINE, STANDARD_BASELINES
+from histo_platform.settings.clinical import NO_BASELINE, STANDARD_BASELINES, baseline_title
 from histo_platform.settings.survival import FEATURE_TITLES
 
 Tables = Mapping[str, pl.DataFrame]
@@ -40,12 +40,6 @@ def rows_of(tables: Tables, name: str, **equal: object) -> list[Row]:
     if name not in tables:
         return []
     return (tables[name].filter(**equal) if equal else tables[name]).to_dicts()
-
-
-def baseline_title(name: str) -> str:
-    """Return a baseline's name as it is written in a sentence."""
-    titles = STANDARD_BASELINES | {NO_BASELINE: "no clinical baseline"}
-    return titles.get(name, f"baseline '{name}'")
 
 
 def variable_title(name: str) -> str:

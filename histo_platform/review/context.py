@@ -18,7 +18,7 @@ from histo_platform.review.app_state import AppState
 from histo_platform.review.browsing.collection import Collection, EmbeddedFile, Tile
 from histo_platform.review.browsing.colouring import check_colouring
 from histo_platform.settings.analysis import MAIN
-from histo_platform.settings.clinical import STANDARD_BASELINES
+from histo_platform.settings.clinical import baseline_title
 from histo_platform.store.reviewed_clusters import Review
 from histo_platform.store.study import Study
 from histo_platform.wording import counted
@@ -43,7 +43,7 @@ _environment = jinja2.Environment(
 )
 _environment.globals |= {"address": address, "tile_address": tile_address}
 _environment.filters |= {
-    "baseline_name": lambda baseline: STANDARD_BASELINES.get(baseline, baseline),
+    "baseline_title": baseline_title,
     "counted": counted,
     "percent": lambda share: "<1%" if 0 < share < 0.01 else f"{int(100 * share + 1e-9)}%",
 }

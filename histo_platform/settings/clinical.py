@@ -15,6 +15,12 @@ NO_BASELINE = "none"
 CellValue = str | int | float | bool
 
 
+def baseline_title(name: str) -> str:
+    """Return a baseline's name as it is written in a sentence."""
+    titles = STANDARD_BASELINES | {NO_BASELINE: "no clinical baseline"}
+    return titles.get(name, f"baseline '{name}'")
+
+
 class ClinicalSettings(Section):
     files: list[str] | None = Field(None, min_length=1)
     """Tables in the cohort's folder, joined by patient; by default the one named `clinical`."""

@@ -92,6 +92,7 @@ def test_an_edit_that_was_never_published_is_published_on_the_next_visit(serve, 
 
 
 def test_outcomes_stay_hidden_until_revealed(serve, study):
+    study.set(survival={"histology_alone": True})
     study.add_slides(24)
     study.add_clinical(24)
     study.update()
@@ -106,9 +107,10 @@ def test_outcomes_stay_hidden_until_revealed(serve, study):
     assert app.edit("reveal").ok
     assert shown in app.get("/outcomes").text
     assert "Exploratory" not in app.get("/outcomes").text
-    assert "adjusted for grade group" in app.get("/outcomes").text
     [(slide_id,), *_] = study.sql("SELECT slide_id FROM slides")
-    assert "Survival (grade group)" in app.get(f"/slides/{slide_id}").text
+    for baseline in ("grade group", "no clinical baseline"):
+        assert f"adjusted for {baseline}" in app.get("/outcomes").text
+        assert f"Survival ({baseline})" in app.get(f"/slides/{slide_id}").text
     assert str(ratio) in study.cli("show", "hazards", "--format", "csv").stdout
     assert app.edit("artefact", "3").ok
     study.update()
